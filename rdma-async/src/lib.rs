@@ -1,0 +1,1 @@
+//! Drives RDMA endpoints on tokio or async-io.

@@ -1,0 +1,1 @@
+//! Pools of registered memory for RDMA.

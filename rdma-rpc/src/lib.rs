@@ -1,0 +1,1 @@
+//! An RPC engine over RDMA that needs no async runtime.

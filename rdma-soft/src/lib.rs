@@ -1,0 +1,1 @@
+//! A software verbs device for processes on one host.
