@@ -1,8 +1,16 @@
 //! Development tasks: `cargo xtask --help` lists them.
 
 mod codegen;
+mod guest;
+mod interrupt;
+mod packages;
+mod process;
+mod rxe;
+mod shell;
+mod test_rxe;
 
 use std::path::Path;
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
@@ -12,11 +20,30 @@ use clap::Parser;
 enum Task {
     /// Write the bindings of rdma-sys-gen from the installed headers
     Codegen(codegen::Options),
+    /// Manage this host's Soft-RoCE device, or run a command in a guest that has one
+    #[command(subcommand)]
+    Rxe(rxe::Action),
+    /// Run the workspace's tests on Soft-RoCE
+    TestRxe(test_rxe::Options),
 }
 
-fn main() -> Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    let outcome = run(Task::parse());
+    interrupt::obey();
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
         Task::Codegen(options) => codegen::run(&options),
+        Task::Rxe(action) => rxe::run(action),
+        Task::TestRxe(options) => test_rxe::run(&options),
     }
 }
 

@@ -1,0 +1,99 @@
+//! Throwaway QEMU guests that see the host's files and have a Soft-RoCE device.
+
+mod initrd;
+mod job;
+mod kernel;
+mod machine;
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+pub use self::job::Job;
+pub use self::kernel::Kernel;
+use self::machine::Machine;
+use crate::packages;
+use crate::process::{Relay, Supervised};
+
+/// The name of the rxe device in a guest.
+pub const DEVICE: &str = "rxe0";
+
+const PACKAGES: &[&str] = &["qemu-system-x86", "busybox-static", "kmod", "iproute2"];
+const KERNEL_PACKAGE: &str = "linux-image-6.12-amd64";
+/// An emulated kernel sometimes crashes while it boots.
+const BOOT_ATTEMPTS: u32 = 3;
+const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// Makes sure that this host can boot a guest, and gives the kernel to boot.
+pub fn prepare(install: bool) -> Result<Kernel> {
+    ensure!(
+        cfg!(target_arch = "x86_64") && packages::host_has_apt(),
+        "a guest needs an x86-64 Debian host; elsewhere, use `cargo xtask rxe up`"
+    );
+    packages::require(&[PACKAGES, packages::VERBS].concat(), install)?;
+    Kernel::obtain(KERNEL_PACKAGE, install)
+}
+
+/// Runs the job in a new guest and gives its exit status. Only a boot is ever repeated.
+pub fn run(
+    kernel: &Kernel,
+    job: &Job,
+    stdout: &mut dyn Write,
+    stderr: &mut dyn Write,
+) -> Result<u8> {
+    let mut console = String::new();
+    for attempt in 1..=BOOT_ATTEMPTS {
+        if attempt > 1 {
+            eprintln!("the guest did not boot; attempt {attempt} of {BOOT_ATTEMPTS}");
+        }
+        let machine = Machine::new(kernel, job, 1)?;
+        let mut qemu = Supervised::spawn(&mut machine.qemu()?)?;
+        let exit = qemu.wait(BOOT_TIMEOUT, || Ok(!machine.has_started()))?;
+        if machine.has_started() {
+            return follow(&machine, qemu, job.timeout, stdout, stderr);
+        }
+        if let Some(status) = exit.filter(|status| !status.success()) {
+            bail!("QEMU failed ({status}):\n{}", machine.qemu_log());
+        }
+        console = machine.console();
+    }
+    bail!("the guest did not boot in {BOOT_ATTEMPTS} attempts; its console ends with:\n{console}")
+}
+
+fn follow(
+    machine: &Machine,
+    mut qemu: Supervised,
+    timeout: Duration,
+    stdout: &mut dyn Write,
+    stderr: &mut dyn Write,
+) -> Result<u8> {
+    let mut stdout = Relay {
+        source: machine.open("stdout")?,
+        sink: stdout,
+    };
+    let mut stderr = Relay {
+        source: machine.open("stderr")?,
+        sink: stderr,
+    };
+    let exit = qemu.wait(timeout, || {
+        stdout.advance()?;
+        stderr.advance()?;
+        Ok(machine.exit_status().is_none())
+    })?;
+    drop(qemu);
+    stdout.finish()?;
+    stderr.finish()?;
+    match (machine.exit_status(), exit) {
+        (Some(status), _) => Ok(status),
+        (None, None) => bail!(
+            "timed out after {timeout:?} (see --timeout); the guest's console ends with:\n{}",
+            machine.console()
+        ),
+        (None, Some(status)) if status.success() => bail!(
+            "the guest crashed or powered off; its console ends with:\n{}",
+            machine.console()
+        ),
+        (None, Some(status)) => bail!("QEMU failed ({status}):\n{}", machine.qemu_log()),
+    }
+}

@@ -1,0 +1,188 @@
+//! `cargo xtask test-rxe`: the workspace's tests on Soft-RoCE.
+
+mod build;
+mod verdict;
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+
+use self::build::TestExecutable;
+use self::verdict::{BEGIN, END, Expectation, Transcript};
+use crate::guest::{self, Job, Kernel};
+use crate::process::{Relay, Supervised};
+use crate::rxe::devices::{RxeDevice, SYSFS};
+use crate::shell::Script;
+use crate::{interrupt, packages};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+    /// Install the missing Debian packages
+    #[arg(long)]
+    install: bool,
+    /// Fail if the tests, not counting build and boot, take longer than this
+    #[arg(long, value_name = "SECONDS", default_value_t = 900, value_parser = value_parser!(u64).range(1..))]
+    timeout: u64,
+}
+
+/// Where the rxe device is.
+enum Site {
+    Host(RxeDevice),
+    Guest(Kernel),
+}
+
+impl Site {
+    fn choose(install: bool) -> Result<Self> {
+        let devices = RxeDevice::list(Path::new(SYSFS))?;
+        let Some(device) = devices.into_iter().find(|device| device.active) else {
+            return guest::prepare(install).map(Self::Guest);
+        };
+        if packages::host_has_apt() {
+            packages::require(packages::VERBS, install)?;
+        }
+        Ok(Self::Host(device))
+    }
+
+    fn device(&self) -> &str {
+        match self {
+            Self::Host(device) => &device.name,
+            Self::Guest(_) => guest::DEVICE,
+        }
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let site = Site::choose(options.install)?;
+    let executables = build::test_executables()?;
+    let script = runner_script(&executables, site.device(), options.filter.as_deref());
+    let timeout = Duration::from_secs(options.timeout);
+    let mut output = Recorded {
+        sink: io::stdout(),
+        bytes: Vec::new(),
+    };
+    let outcome = match &site {
+        Site::Host(device) => {
+            eprintln!("testing on this host's {}", device.name);
+            run_on_host(&script, timeout, &mut output)
+        }
+        Site::Guest(kernel) => {
+            eprintln!("testing on {} in a guest", guest::DEVICE);
+            run_in_guest(kernel, script, &executables, timeout, &mut output)
+        }
+    };
+    interrupt::check()?;
+
+    let transcript = Transcript::parse(&String::from_utf8_lossy(&output.bytes));
+    let verdict = outcome.and_then(|()| {
+        transcript.judge(&Expectation {
+            device: site.device(),
+            executables: executables.len(),
+            filtered: options.filter.is_some(),
+        })
+    });
+    // Reported here, not by `main`, so that the totals are the last line in every case.
+    if let Err(error) = &verdict {
+        eprintln!("\nerror: {error:#}");
+    }
+    writeln!(io::stdout(), "rxe: {}", transcript.totals())?;
+    if verdict.is_err() {
+        std::process::exit(1);
+    }
+    Ok(())
+}
+
+/// One script serves the host and the guest. Like cargo, it runs each test in its package's folder.
+fn runner_script(executables: &[TestExecutable], device: &str, filter: Option<&str>) -> OsString {
+    let mut script = Script::default();
+    script.code(&format!(
+        r#"exec 2>&1
+run() {{
+    echo "{BEGIN}$1"
+    (cd "$2" && shift 2 && export CARGO_MANIFEST_DIR="$PWD" && exec "$@")
+    echo "{END}$?"
+}}
+"#
+    ));
+    script.command(["export", &format!("RDMA_DEVICE={device}")]);
+    for TestExecutable {
+        name,
+        path,
+        package_folder,
+    } in executables
+    {
+        let mut words = vec![
+            OsStr::new(name),
+            package_folder.as_os_str(),
+            path.as_os_str(),
+        ];
+        if let Some(filter) = filter {
+            words.extend(["--", filter].map(OsStr::new));
+        }
+        script.code("run ").command(words);
+    }
+    script.into_text()
+}
+
+fn run_on_host(script: &OsStr, timeout: Duration, output: &mut dyn Write) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let (source, writer) = io::pipe()?;
+    rustix::io::ioctl_fionbio(&source, true)?;
+    let mut relay = Relay {
+        source,
+        sink: output,
+    };
+    let mut shell = Command::new("/bin/sh");
+    shell
+        .arg("-c")
+        .arg(script)
+        .env("TMPDIR", scratch.path())
+        .stdin(Stdio::null())
+        .stdout(writer);
+    let status = Supervised::spawn(&mut shell)?.wait(timeout, || relay.advance().map(|_| true))?;
+    relay.finish()?;
+    let status = status.with_context(|| format!("timed out after {timeout:?} (see --timeout)"))?;
+    ensure!(status.success(), "the test runner failed ({status})");
+    Ok(())
+}
+
+fn run_in_guest(
+    kernel: &Kernel,
+    script: OsString,
+    executables: &[TestExecutable],
+    timeout: Duration,
+    output: &mut dyn Write,
+) -> Result<()> {
+    let command = vec!["/bin/sh".into(), "-c".into(), script];
+    let mut job = Job::new(command, crate::workspace_root(), timeout)?;
+    for folder in executables.iter().filter_map(TestExecutable::target_folder) {
+        job.allow_writes(folder)?;
+    }
+    let status = guest::run(kernel, &job, output, &mut io::stderr())?;
+    ensure!(status == 0, "the test runner failed with status {status}");
+    Ok(())
+}
+
+/// Passes output on, and keeps a copy.
+struct Recorded<W> {
+    sink: W,
+    bytes: Vec<u8>,
+}
+
+impl<W: Write> Write for Recorded<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.sink.write_all(bytes)?;
+        self.bytes.extend_from_slice(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.sink.flush()
+    }
+}
