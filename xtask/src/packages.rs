@@ -43,9 +43,9 @@ pub fn update_lists() -> Result<()> {
 }
 
 fn apt_get(arguments: &[&str]) -> Result<()> {
-    let mut command = system_tool(if geteuid().is_root() { "env" } else { "sudo" });
+    let mut command = system_tool("env");
     if !geteuid().is_root() {
-        command.arg("env");
+        command.arg("sudo");
     }
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
     command

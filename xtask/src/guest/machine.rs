@@ -65,10 +65,9 @@ impl<'a> Machine<'a> {
         qemu.arg("-chardev")
             .arg(with_path("file,id=console", &self.path("console")));
         qemu.args(["-serial", "chardev:console"]);
-        // A hub with no other port: the link is up and leads nowhere.
-        qemu.args(["-netdev", "hubport,id=cable,hubid=0", "-device"]);
-        qemu.arg(format!(
-            "virtio-net-pci,netdev=cable,romfile=,mac=52:54:00:77:00:{:02x}",
+        // Without a `netdev`, the link is up and QEMU drops whatever is sent.
+        qemu.arg("-device").arg(format!(
+            "virtio-net-pci,romfile=,mac=52:54:00:77:00:{:02x}",
             self.number
         ));
         share(&mut qemu, "host", Path::new("/"), ",readonly=on");

@@ -30,6 +30,9 @@ pub struct Options {
     /// Fail if the tests, not counting build and boot, take longer than this
     #[arg(long, value_name = "SECONDS", default_value_t = 900, value_parser = value_parser!(u64).range(1..))]
     timeout: u64,
+    /// Options for every test executable, such as --test-threads=1
+    #[arg(last = true)]
+    test_options: Vec<String>,
 }
 
 /// Where the rxe device is.
@@ -61,7 +64,7 @@ impl Site {
 pub fn run(options: &Options) -> Result<()> {
     let site = Site::choose(options.install)?;
     let executables = build::test_executables()?;
-    let script = runner_script(&executables, site.device(), options.filter.as_deref());
+    let script = runner_script(&executables, site.device(), options);
     let timeout = Duration::from_secs(options.timeout);
     let mut output = Recorded {
         sink: io::stdout(),
@@ -99,7 +102,7 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 /// One script serves the host and the guest. Like cargo, it runs each test in its package's folder.
-fn runner_script(executables: &[TestExecutable], device: &str, filter: Option<&str>) -> OsString {
+fn runner_script(executables: &[TestExecutable], device: &str, options: &Options) -> OsString {
     let mut script = Script::default();
     script.code(&format!(
         r#"exec 2>&1
@@ -122,7 +125,8 @@ run() {{
             package_folder.as_os_str(),
             path.as_os_str(),
         ];
-        if let Some(filter) = filter {
+        words.extend(options.test_options.iter().map(OsStr::new));
+        if let Some(filter) = &options.filter {
             words.extend(["--", filter].map(OsStr::new));
         }
         script.code("run ").command(words);
