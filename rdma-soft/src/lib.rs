@@ -1,1 +1,36 @@
-//! A software verbs device for processes on one host.
+//! A verbs device made of shared memory, for the processes of one user on one host.
+//!
+//! It fills the same function table and the same `ibv_context.ops` as libibverbs, so code above
+//! it cannot tell it from a NIC. It needs no RDMA library, kernel module or privilege.
+//!
+//! ```
+//! let verbs = rdma_soft::verbs();
+//! assert!(verbs.ibv_open_device.is_some());
+//! ```
+
+mod abi;
+mod agent;
+mod device;
+mod engine;
+mod host;
+mod memlock;
+mod memory;
+mod profile;
+mod wire;
+
+/// The name under which the device is listed.
+pub const DEVICE_NAME: &str = "soft0";
+
+/// The device's control-path verbs. Its data-path verbs are in the `ops` of each context.
+pub fn verbs() -> &'static rdma_sys_gen::Verbs {
+    &abi::VERBS
+}
+
+/// What a verb gives before it is put into one of C's error conventions.
+type Result<T> = rustix::io::Result<T>;
+
+/// Fails with `error` unless `condition` holds.
+#[inline]
+fn require(condition: bool, error: rustix::io::Errno) -> Result<()> {
+    if condition { Ok(()) } else { Err(error) }
+}

@@ -1,0 +1,174 @@
+//! The device list, contexts and asynchronous events.
+
+use std::ffi::{c_char, c_int};
+use std::mem::offset_of;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::ptr;
+use std::sync::{Arc, LazyLock};
+
+use rdma_sys_gen::*;
+
+use super::cq::CqHandle;
+use super::handle::{Handle, or_minus_one, or_null};
+use super::qp::QpHandle;
+use super::srq::SrqHandle;
+use super::{cq, memory, post, query};
+use crate::device::Device;
+use crate::engine::Subject;
+use crate::profile::Profile;
+use crate::{DEVICE_NAME, host};
+
+type ContextHandle = Handle<verbs_context, Arc<OwnedFd>>;
+
+static DEVICE: LazyLock<ibv_device> = LazyLock::new(|| ibv_device {
+    node_type: IBV_NODE_CA,
+    transport_type: IBV_TRANSPORT_IB,
+    name: c_text(DEVICE_NAME),
+    dev_name: c_text(DEVICE_NAME),
+    ..Default::default()
+});
+
+pub(super) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
+    std::array::from_fn(|index| text.as_bytes().get(index).map_or(0, |&byte| byte as c_char))
+}
+
+fn extended(context: *mut ibv_context) -> *mut verbs_context {
+    context
+        .wrapping_byte_sub(offset_of!(verbs_context, context))
+        .cast()
+}
+
+/// # Safety
+/// `context` must be ours, and stay open for `'a`.
+pub(super) unsafe fn device_of<'a>(context: *mut ibv_context) -> &'a Arc<Device> {
+    // SAFETY: our contexts lie inside a context handle.
+    unsafe { &ContextHandle::of(extended(context)).device }
+}
+
+pub(super) unsafe extern "C" fn get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
+    // SAFETY: the count is null or writable.
+    if let Some(count) = unsafe { count.as_mut() } {
+        *count = 1;
+    }
+    Box::into_raw(Box::new([
+        ptr::from_ref(&*DEVICE).cast_mut(),
+        ptr::null_mut(),
+    ]))
+    .cast()
+}
+
+pub(super) unsafe extern "C" fn free_device_list(list: *mut *mut ibv_device) {
+    if !list.is_null() {
+        // SAFETY: the list is the box that `get_device_list` made.
+        drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
+    }
+}
+
+pub(super) extern "C" fn get_device_name(_: *mut ibv_device) -> *const c_char {
+    DEVICE.name.as_ptr()
+}
+
+pub(super) extern "C" fn get_device_guid(_: *mut ibv_device) -> u64 {
+    u64::from_ne_bytes(host::guid())
+}
+
+/// Nothing is pinned, so a fork cannot separate the device from the program's pages.
+pub(super) extern "C" fn is_fork_initialized() -> ibv_fork_status {
+    IBV_FORK_UNNEEDED
+}
+
+pub(super) extern "C" fn fork_init() -> c_int {
+    0
+}
+
+pub(super) extern "C" fn open_device(listed: *mut ibv_device) -> *mut ibv_context {
+    or_null(|| {
+        let device = Device::open(Profile::DEFAULT)?;
+        let events = device.lock().async_descriptor();
+        let context = ibv_context {
+            device: listed,
+            ops: ibv_context_ops {
+                alloc_mw: Some(memory::alloc_mw),
+                dealloc_mw: Some(memory::dealloc_mw),
+                bind_mw: Some(post::bind_mw),
+                poll_cq: Some(cq::poll_cq),
+                req_notify_cq: Some(cq::req_notify_cq),
+                post_send: Some(post::post_send),
+                post_recv: Some(post::post_recv),
+                post_srq_recv: Some(post::post_srq_recv),
+                ..Default::default()
+            },
+            cmd_fd: -1,
+            async_fd: events.as_raw_fd(),
+            num_comp_vectors: 1,
+            abi_compat: ptr::without_provenance_mut(usize::MAX),
+            ..Default::default()
+        };
+        let whole = verbs_context {
+            query_port: Some(query::query_port_sized),
+            query_device_ex: Some(query::query_device_ex),
+            sz: size_of::<verbs_context>(),
+            context,
+            ..Default::default()
+        };
+        let whole = ContextHandle::create(whole, &device, 0, events);
+        Ok(whole
+            .wrapping_byte_add(offset_of!(verbs_context, context))
+            .cast())
+    })
+}
+
+pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {
+    // SAFETY: the caller gives up a live context.
+    unsafe {
+        ContextHandle::destroy(extended(context), |context| {
+            context.device.close();
+            Ok(())
+        })
+    }
+}
+
+pub(super) unsafe extern "C" fn get_async_event(
+    context: *mut ibv_context,
+    out: *mut ibv_async_event,
+) -> c_int {
+    // SAFETY: the caller passes a live context.
+    let context = unsafe { ContextHandle::of(extended(context)) };
+    let taken = context
+        .device
+        .next_event(&context.extra, |engine| engine.take_async_event());
+    or_minus_one(taken.map(|(event_type, handle)| {
+        let mut event = ibv_async_event {
+            event_type,
+            ..Default::default()
+        };
+        // The union's pointers share their storage.
+        event.element.qp = ptr::with_exposed_provenance_mut(handle);
+        // SAFETY: the caller passes room for an event.
+        unsafe { out.write(event) };
+    }))
+}
+
+pub(super) unsafe extern "C" fn ack_async_event(event: *mut ibv_async_event) {
+    // SAFETY: the event is one that we gave out, so its type tells which member is set, and that
+    // object cannot be destroyed before this acknowledgement.
+    let (device, subject) = unsafe {
+        let element = (*event).element;
+        match (*event).event_type {
+            IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR => return,
+            IBV_EVENT_CQ_ERR => {
+                let cq = CqHandle::of(element.cq);
+                (cq.device.clone(), Subject::Cq(cq.index))
+            }
+            IBV_EVENT_SRQ_LIMIT_REACHED => {
+                let srq = SrqHandle::of(element.srq);
+                (srq.device.clone(), Subject::Srq(srq.index))
+            }
+            _ => {
+                let qp = QpHandle::of(element.qp);
+                (qp.device.clone(), Subject::Qp(qp.index))
+            }
+        }
+    };
+    device.lock().acknowledge_events(subject, 1);
+}

@@ -1,0 +1,144 @@
+//! Protection domains, regions and windows.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use rdma_sys_gen::*;
+use rustix::io::Errno;
+
+use super::context::device_of;
+use super::handle::{Handle, or_null};
+use crate::engine::check_access;
+use crate::memory::Region;
+use crate::{Result, require};
+
+pub(super) type PdHandle = Handle<ibv_pd>;
+pub(super) type MrHandle = Handle<ibv_mr>;
+pub(super) type MwHandle = Handle<ibv_mw>;
+
+pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
+    // SAFETY: the caller passes a live context.
+    let device = unsafe { device_of(context) };
+    or_null(|| {
+        let handle = device.lock().alloc_pd()?;
+        Ok(PdHandle::create(
+            ibv_pd { context, handle },
+            device,
+            handle,
+            (),
+        ))
+    })
+}
+
+pub(super) unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
+    // SAFETY: the caller gives up a live PD.
+    unsafe { PdHandle::destroy(pd, |pd| pd.device.lock().dealloc_pd(pd.index)) }
+}
+
+/// Registers what `memory` gives, which is told whether the device may write to it.
+///
+/// # Safety
+/// `pd` must be live.
+pub(super) unsafe fn register(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_uint,
+    memory: impl FnOnce(bool) -> Result<Region>,
+) -> *mut ibv_mr {
+    // SAFETY: the caller passes a live PD.
+    let (owner, context) = unsafe { (PdHandle::of(pd), (*pd).context) };
+    or_null(|| {
+        check_access(access)?;
+        require(
+            length != 0 && iova.checked_add(length as u64 - 1).is_some(),
+            Errno::INVAL,
+        )?;
+        let memory = memory(access & IBV_ACCESS_LOCAL_WRITE != 0)?;
+        let base = if access & IBV_ACCESS_ZERO_BASED == 0 {
+            iova
+        } else {
+            0
+        };
+        let key = owner
+            .device
+            .lock()
+            .register(owner.index, memory, base, access)?;
+        let mr = ibv_mr {
+            context,
+            pd,
+            addr,
+            length,
+            handle: key >> 8,
+            lkey: key,
+            rkey: key,
+        };
+        Ok(MrHandle::create(mr, &owner.device, key, ()))
+    })
+}
+
+pub(super) unsafe extern "C" fn reg_mr_iova2(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_uint,
+) -> *mut ibv_mr {
+    // SAFETY: the caller passes a live PD, and keeps the memory mapped while it is registered.
+    unsafe {
+        register(pd, addr, length, iova, access, |writable| {
+            Region::pin(addr.expose_provenance(), length, writable)
+        })
+    }
+}
+
+pub(super) unsafe extern "C" fn reg_mr_iova(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_int,
+) -> *mut ibv_mr {
+    // SAFETY: the contract is the same.
+    unsafe { reg_mr_iova2(pd, addr, length, iova, access as c_uint) }
+}
+
+pub(super) unsafe extern "C" fn reg_mr(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    access: c_int,
+) -> *mut ibv_mr {
+    // SAFETY: the contract is the same.
+    unsafe { reg_mr_iova(pd, addr, length, addr.addr() as u64, access) }
+}
+
+pub(super) unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
+    // SAFETY: the caller gives up a live region.
+    unsafe { MrHandle::destroy(mr, |mr| mr.device.lock().remove_key(mr.index)) }
+}
+
+pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut ibv_mw {
+    // SAFETY: the caller passes a live PD.
+    let (owner, context) = unsafe { (PdHandle::of(pd), (*pd).context) };
+    or_null(|| {
+        let rkey = owner.device.lock().alloc_window(owner.index, type_)?;
+        Ok(MwHandle::create(
+            ibv_mw {
+                context,
+                pd,
+                rkey,
+                handle: rkey >> 8,
+                type_,
+            },
+            &owner.device,
+            rkey,
+            (),
+        ))
+    })
+}
+
+pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
+    // SAFETY: the caller gives up a live window.
+    unsafe { MwHandle::destroy(mw, |mw| mw.device.lock().remove_key(mw.index)) }
+}

@@ -1,0 +1,258 @@
+//! What the device says about itself.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+use std::ptr;
+
+use rdma_sys_gen::*;
+use rustix::io::Errno;
+
+use super::context::{c_text, device_of};
+use super::handle::{errno_value, or_minus_one};
+use crate::engine::{MAX_KEYS, MAX_OBJECTS, MAX_QPS};
+use crate::host::{self, GID_TABLE_LEN};
+use crate::profile::Profile;
+use crate::{Result, require};
+
+const DEFAULT_PKEY: u16 = 0xffff;
+
+fn device_attr(profile: &Profile) -> ibv_device_attr {
+    let if_present = |present: bool, value: u32| if present { value } else { 0 };
+    let windows =
+        IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_MEM_MGT_EXTENSIONS;
+    let always = IBV_DEVICE_RC_RNR_NAK_GEN
+        | IBV_DEVICE_SYS_IMAGE_GUID
+        | IBV_DEVICE_CURR_QP_STATE_MOD
+        | IBV_DEVICE_PORT_ACTIVE_EVENT;
+    ibv_device_attr {
+        fw_ver: c_text(env!("CARGO_PKG_VERSION")),
+        node_guid: u64::from_ne_bytes(host::guid()),
+        sys_image_guid: u64::from_ne_bytes(host::guid()),
+        max_mr_size: isize::MAX as u64,
+        page_size_cap: !0xfff,
+        max_qp: MAX_QPS as c_int,
+        max_qp_wr: profile.max_wr as c_int,
+        device_cap_flags: always | if_present(profile.windows, windows),
+        max_sge: profile.max_sge as c_int,
+        max_sge_rd: profile.max_sge_rd as c_int,
+        max_cq: MAX_OBJECTS as c_int,
+        max_cqe: profile.max_cqe as c_int,
+        max_mr: MAX_KEYS as c_int,
+        max_pd: MAX_OBJECTS as c_int,
+        max_qp_rd_atom: profile.max_rd_atomic.into(),
+        max_qp_init_rd_atom: profile.max_rd_atomic.into(),
+        max_res_rd_atom: MAX_QPS as c_int * c_int::from(profile.max_rd_atomic),
+        atomic_cap: if_present(profile.atomics, IBV_ATOMIC_HCA),
+        max_mw: if_present(profile.windows, MAX_KEYS) as c_int,
+        max_ah: c_int::MAX,
+        max_srq: if_present(profile.srq, MAX_OBJECTS) as c_int,
+        max_srq_wr: if_present(profile.srq, profile.max_wr) as c_int,
+        max_srq_sge: if_present(profile.srq, profile.max_sge) as c_int,
+        max_pkeys: 1,
+        phys_port_cnt: profile.ports,
+        ..Default::default()
+    }
+}
+
+/// Writes a structure for a caller whose version of it has `size` bytes.
+///
+/// # Safety
+/// `out` must have room for `size` bytes.
+unsafe fn write_sized<T>(value: &T, out: *mut T, size: usize) {
+    // SAFETY: neither write goes beyond `size`, nor the read beyond `value`.
+    unsafe {
+        out.cast::<u8>().write_bytes(0, size);
+        ptr::copy_nonoverlapping(
+            ptr::from_ref(value).cast::<u8>(),
+            out.cast(),
+            size.min(size_of::<T>()),
+        );
+    }
+}
+
+pub(super) unsafe extern "C" fn query_device(
+    context: *mut ibv_context,
+    out: *mut ibv_device_attr,
+) -> c_int {
+    // SAFETY: the caller passes a live context and room for the attributes.
+    unsafe { out.write(device_attr(&device_of(context).profile)) };
+    0
+}
+
+pub(super) unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    _: *const ibv_query_device_ex_input,
+    out: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller passes a live context.
+    let orig_attr = device_attr(unsafe { &device_of(context).profile });
+    let attr = ibv_device_attr_ex {
+        orig_attr,
+        device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+        phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
+        ..Default::default()
+    };
+    // SAFETY: the caller passes the size of its structure.
+    unsafe { write_sized(&attr, out, size) };
+    0
+}
+
+pub(super) unsafe extern "C" fn query_port_sized(
+    context: *mut ibv_context,
+    port: u8,
+    out: *mut ibv_port_attr,
+    size: usize,
+) -> c_int {
+    const WIDTH_4X: u8 = 2;
+    const SPEED_EDR: u8 = 32;
+    const PHYSICAL_DISABLED: u8 = 3;
+    const PHYSICAL_LINK_UP: u8 = 5;
+    // SAFETY: the caller passes a live context.
+    let device = unsafe { device_of(context) };
+    let (profile, up) = (&device.profile, device.lock().port_is_up(port));
+    let attr = ibv_port_attr {
+        state: if up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+        phys_state: if up {
+            PHYSICAL_LINK_UP
+        } else {
+            PHYSICAL_DISABLED
+        },
+        max_mtu: IBV_MTU_4096,
+        active_mtu: IBV_MTU_4096,
+        gid_tbl_len: GID_TABLE_LEN as c_int,
+        max_msg_sz: profile.max_message,
+        pkey_tbl_len: 1,
+        max_vl_num: 1,
+        active_width: WIDTH_4X,
+        active_speed: SPEED_EDR,
+        lid: if profile.infiniband { host::lid() } else { 0 },
+        link_layer: if profile.infiniband {
+            IBV_LINK_LAYER_INFINIBAND
+        } else {
+            IBV_LINK_LAYER_ETHERNET
+        } as u8,
+        ..Default::default()
+    };
+    // SAFETY: the caller passes the size of its structure.
+    errno_value(
+        require(profile.has_port(port.into()), Errno::INVAL)
+            .map(|()| unsafe { write_sized(&attr, out, size) }),
+    )
+}
+
+pub(super) unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    port: u8,
+    out: *mut _compat_ibv_port_attr,
+) -> c_int {
+    // SAFETY: the old structure ends where `port_cap_flags2` was added.
+    unsafe {
+        query_port_sized(
+            context,
+            port,
+            out.cast(),
+            offset_of!(ibv_port_attr, port_cap_flags2),
+        )
+    }
+}
+
+fn gid_entry(profile: &Profile, port_num: u32, gid_index: u32) -> Result<ibv_gid_entry> {
+    require(
+        profile.has_port(port_num) && gid_index < GID_TABLE_LEN,
+        Errno::INVAL,
+    )?;
+    Ok(ibv_gid_entry {
+        gid: ibv_gid {
+            raw: host::gid(profile, gid_index).ok_or(Errno::NODATA)?,
+        },
+        gid_index,
+        port_num,
+        gid_type: if profile.infiniband {
+            IBV_GID_TYPE_IB
+        } else {
+            IBV_GID_TYPE_ROCE_V2
+        },
+        ndev_ifindex: 0,
+    })
+}
+
+pub(super) unsafe extern "C" fn query_gid(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    out: *mut ibv_gid,
+) -> c_int {
+    // SAFETY: the caller passes a live context.
+    let gid = match gid_entry(
+        unsafe { &device_of(context).profile },
+        port.into(),
+        index as u32,
+    ) {
+        Err(Errno::NODATA) => Ok(ibv_gid::default()),
+        entry => entry.map(|entry| entry.gid),
+    };
+    // SAFETY: the caller passes room for a GID.
+    or_minus_one(gid.map(|gid| unsafe { out.write(gid) }))
+}
+
+pub(super) unsafe extern "C" fn query_gid_ex(
+    context: *mut ibv_context,
+    port: u32,
+    index: u32,
+    out: *mut ibv_gid_entry,
+    flags: u32,
+    size: usize,
+) -> c_int {
+    // SAFETY: the caller passes a live context.
+    let profile = unsafe { &device_of(context).profile };
+    let entry = require(flags == 0, Errno::INVAL).and_then(|()| gid_entry(profile, port, index));
+    // SAFETY: the caller passes the size of its structure.
+    errno_value(entry.map(|entry| unsafe { write_sized(&entry, out, size) }))
+}
+
+pub(super) unsafe extern "C" fn query_gid_table(
+    context: *mut ibv_context,
+    out: *mut ibv_gid_entry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    // SAFETY: the caller passes a live context.
+    let profile = unsafe { &device_of(context).profile };
+    let slots =
+        (1..=profile.ports).flat_map(|port| (0..GID_TABLE_LEN).map(move |index| (port, index)));
+    let entries: Vec<_> = slots
+        .filter_map(|(port, index)| gid_entry(profile, port.into(), index).ok())
+        .collect();
+    if flags != 0 || entries.len() > room {
+        return -libc::EINVAL as isize;
+    }
+    for (position, entry) in entries.iter().enumerate() {
+        // SAFETY: the caller passes room for `room` entries of `size` bytes.
+        unsafe { write_sized(entry, out.byte_add(position * size), size) };
+    }
+    entries.len() as isize
+}
+
+pub(super) unsafe extern "C" fn query_pkey(
+    context: *mut ibv_context,
+    port: u8,
+    index: c_int,
+    out: *mut u16,
+) -> c_int {
+    // SAFETY: the caller passes a live context.
+    let valid = index == 0 && unsafe { device_of(context) }.profile.has_port(port.into());
+    // SAFETY: the caller passes room for a key.
+    or_minus_one(require(valid, Errno::INVAL).map(|()| unsafe { out.write(DEFAULT_PKEY) }))
+}
+
+pub(super) unsafe extern "C" fn get_pkey_index(
+    context: *mut ibv_context,
+    port: u8,
+    pkey: u16,
+) -> c_int {
+    // SAFETY: the caller passes a live context.
+    let found = pkey == DEFAULT_PKEY && unsafe { device_of(context) }.profile.has_port(port.into());
+    or_minus_one(require(found, Errno::NOENT))
+}

@@ -1,0 +1,124 @@
+//! An open context: the engine, its lock and its agent.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, epoll, poll};
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::Errno;
+
+use crate::agent::{self, Signals};
+use crate::engine::Engine;
+use crate::profile::Profile;
+use crate::wire::Network;
+use crate::{Result, abi, require};
+
+pub(crate) struct Device {
+    engine: Mutex<Engine>,
+    /// Threads that wait for the lock.
+    waiting: AtomicU32,
+    pub profile: Profile,
+    pub signals: Arc<Signals>,
+    agent: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Device {
+    pub fn open(profile: Profile) -> Result<Arc<Self>> {
+        let signals = Arc::new(Signals::new()?);
+        Ok(Arc::new(Self {
+            engine: Mutex::new(Engine::new(profile, signals.clone())?),
+            waiting: AtomicU32::new(0),
+            profile,
+            signals,
+            agent: Mutex::new(None),
+        }))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, Engine> {
+        self.engine
+            .try_lock()
+            .unwrap_or_else(|_| self.wait_for_lock())
+    }
+
+    #[cold]
+    fn wait_for_lock(&self) -> MutexGuard<'_, Engine> {
+        self.waiting.fetch_add(1, Relaxed);
+        let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        self.waiting.fetch_sub(1, Relaxed);
+        engine
+    }
+
+    /// For callers that lock in a loop, and would otherwise starve a thread that sleeps on the lock.
+    #[inline]
+    pub fn lock_after_others(&self) -> MutexGuard<'_, Engine> {
+        if self.waiting.load(Relaxed) != 0 {
+            thread::yield_now();
+        }
+        self.lock()
+    }
+
+    /// Makes the context reachable. One that never has a QP needs no socket and no thread.
+    pub fn start(self: &Arc<Self>) -> Result<()> {
+        let mut agent = self.agent.lock().unwrap_or_else(PoisonError::into_inner);
+        if agent.is_none() {
+            let poller = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+            self.signals.register(&poller)?;
+            self.lock().join(Network::join(poller.clone())?);
+            let device = self.clone();
+            let builder = thread::Builder::new().name("rdma-soft".into());
+            let spawned =
+                abi::with_signals_blocked(|| builder.spawn(move || agent::run(&device, &poller)));
+            *agent = Some(spawned.map_err(|_| Errno::AGAIN)?);
+        }
+        Ok(())
+    }
+
+    pub fn close(&self) {
+        self.signals.stop();
+        if let Some(agent) = self
+            .agent
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        {
+            let _ = agent.join();
+        }
+        self.lock().close();
+    }
+
+    /// Takes an event, waiting for one unless the program has made `descriptor` non-blocking.
+    pub fn next_event<T>(
+        &self,
+        descriptor: &OwnedFd,
+        mut take: impl FnMut(&mut Engine) -> Option<T>,
+    ) -> Result<T> {
+        loop {
+            if let Some(event) = take(&mut self.lock()) {
+                return Ok(event);
+            }
+            require(
+                !fcntl_getfl(descriptor)?.contains(OFlags::NONBLOCK),
+                Errno::AGAIN,
+            )?;
+            rustix::io::retry_on_intr(|| {
+                poll(&mut [PollFd::new(descriptor, PollFlags::IN)], None)
+            })?;
+        }
+    }
+
+    /// Destroys an object once its events are acknowledged, which libibverbs also waits for.
+    pub fn destroy(&self, mut attempt: impl FnMut(&mut Engine) -> Result<()>) -> Result<()> {
+        loop {
+            let outcome = attempt(&mut self.lock());
+            if outcome != Err(Errno::AGAIN) {
+                return outcome;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! The end of a send request: acknowledgements, responses, failures and timeouts.
+
+use std::time::{Duration, Instant};
+
+use rdma_sys_gen::*;
+
+use super::Resources;
+use super::cq::Completion;
+use super::qp::Qp;
+use super::send_queue::Action;
+use crate::wire::{Link, Op, Standing};
+
+/// Reading the responder's report takes a cache line away from it, and a reply usually brings
+/// the acknowledgement anyway. So a poller reads it only this often.
+const POLLS_PER_REPORT: u32 = 16;
+
+/// After this many polls without an answer, and at each doubling, the peer's agent is woken: the
+/// peer may have stopped polling, which its agent would notice only at its next tick.
+const POLLS_BEFORE_NUDGE: u32 = 2048;
+
+type Outcome<T> = Result<T, ibv_wc_status>;
+
+impl Qp {
+    #[inline]
+    pub fn has_sends(&self) -> bool {
+        self.sends.finished != self.sends.posted
+    }
+
+    /// One poll's worth of work on the send queue. Gives whether anything happened.
+    #[inline]
+    pub fn poll_sends(&mut self, shared: &mut Resources, thorough: bool) -> bool {
+        let polls = self.requester.stalled_polls.wrapping_add(1);
+        let moved = self.advance_sends(shared, thorough || polls.is_multiple_of(POLLS_PER_REPORT));
+        self.requester.stalled_polls = if moved { 0 } else { polls };
+        if !moved && polls >= POLLS_BEFORE_NUDGE && polls.is_power_of_two() {
+            self.requester
+                .links
+                .iter()
+                .for_each(|outbound| outbound.link.wake());
+        }
+        moved
+    }
+
+    #[inline]
+    pub fn advance_sends(&mut self, shared: &mut Resources, read_report: bool) -> bool {
+        self.try_advance_sends(shared, read_report)
+            .unwrap_or_else(|status| {
+                if self.has_sends() {
+                    self.fail_send(shared, status);
+                }
+                self.enter_error(shared);
+                true
+            })
+    }
+
+    #[inline]
+    fn try_advance_sends(&mut self, shared: &mut Resources, read_report: bool) -> Outcome<bool> {
+        let finished = self.sends.finished;
+        let standing = (read_report && self.is_reliable()).then(|| self.read_report());
+        let mut moved = self.requester.awaited_responses != 0 && self.take_responses(shared)?;
+        self.finish_acknowledged(shared);
+        if let Some(standing) = standing {
+            self.check_standing(shared, standing)?;
+        }
+        if self.sends.started != self.sends.posted {
+            moved |= self.transmit(shared);
+            self.finish_acknowledged(shared);
+            if let Some(status) = self.requester.failure
+                && self.sends.finished == self.sends.started
+            {
+                return Err(status);
+            }
+            if self.requester.unreachable {
+                self.check_standing(shared, Standing::Deaf)?;
+            }
+        }
+        Ok(moved || finished != self.sends.finished)
+    }
+
+    fn read_report(&mut self) -> Standing {
+        let Some(outbound) = self.requester.links.first_mut() else {
+            return Standing::Deaf;
+        };
+        let closed = outbound.link.is_closed();
+        let (standing, executed) = outbound.link.report();
+        outbound.accept_ack(outbound.first_request.wrapping_add(executed));
+        match standing {
+            Standing::Serving if closed || self.requester.unreachable => Standing::Deaf,
+            standing => standing,
+        }
+    }
+
+    /// Whether the peer owes an answer, or room in the ring.
+    fn awaits_peer(&self) -> bool {
+        self.sends.finished != self.sends.started
+            || self.requester.sent != 0
+            || self.requester.unreachable
+    }
+
+    fn check_standing(&mut self, shared: &Resources, standing: Standing) -> Outcome<()> {
+        match standing {
+            Standing::Failed(
+                status @ (IBV_WC_REM_ACCESS_ERR
+                | IBV_WC_REM_INV_REQ_ERR
+                | IBV_WC_REM_OP_ERR
+                | IBV_WC_RNR_RETRY_EXC_ERR),
+            ) => return Err(status),
+            Standing::Failed(_) => return Err(IBV_WC_BAD_RESP_ERR),
+            Standing::Deaf if self.awaits_peer() && self.attr.timeout != 0 => {
+                let patience = Duration::from_nanos(4096 << self.attr.timeout)
+                    * (u32::from(self.attr.retry_cnt) + 1);
+                let deadline = *self
+                    .requester
+                    .deadline
+                    .get_or_insert_with(|| shared.signals.deadline_in(patience));
+                if Instant::now() >= deadline {
+                    return Err(IBV_WC_RETRY_EXC_ERR);
+                }
+            }
+            _ => self.requester.deadline = None,
+        }
+        Ok(())
+    }
+
+    /// Finishes requests up to the first that still needs something from the peer.
+    #[inline]
+    pub fn finish_acknowledged(&mut self, shared: &mut Resources) {
+        while self.sends.finished != self.sends.started {
+            let reliable = self.is_reliable();
+            let request = self.sends.request(self.sends.finished);
+            if reliable && let Action::Transmit { header, .. } = &request.action {
+                let acked =
+                    self.requester.links.first().is_some_and(|outbound| {
+                        outbound.acked.wrapping_sub(request.number) as i32 > 0
+                    });
+                if !acked || header.op.has_response() {
+                    return;
+                }
+            }
+            self.finish_oldest(shared);
+        }
+    }
+
+    #[inline]
+    fn finish_oldest(&mut self, shared: &mut Resources) {
+        let count = self.sends.finished;
+        self.sends.finished = count.wrapping_add(1);
+        let request = self.sends.request(count);
+        if request.flags & IBV_SEND_SIGNALED != 0 {
+            self.requester.signaled -= 1;
+            let (wr_id, (opcode, byte_len)) = (request.wr_id, request.opcode_and_length());
+            let completion = Completion {
+                opcode,
+                byte_len,
+                releases: Some(self.sends.finished),
+                ..self.completion(wr_id, IBV_WC_SUCCESS)
+            };
+            shared.complete(self.send_cq, completion, false);
+        }
+    }
+
+    /// Copies the results of READs and atomics to where they were asked for.
+    fn take_responses(&mut self, shared: &mut Resources) -> Outcome<bool> {
+        let mut taken = 0;
+        while taken < Link::CAPACITY && self.requester.awaited_responses != 0 {
+            match self.take_response(shared)? {
+                Some(cells) => taken += cells,
+                None => break,
+            }
+        }
+        if taken != 0 {
+            self.requester.links[0].link.notify();
+        }
+        Ok(taken != 0)
+    }
+
+    fn take_response(&mut self, shared: &mut Resources) -> Outcome<Option<u32>> {
+        let outbound = &mut self.requester.links[0];
+        let Some(record) = outbound.link.peek().or(Err(IBV_WC_BAD_RESP_ERR))? else {
+            return Ok(None);
+        };
+        // A response acknowledges every request before its own.
+        let number = record.header.ack;
+        outbound.accept_ack(number);
+        self.finish_acknowledged(shared);
+
+        let request = *self.sends.request(self.sends.finished);
+        let (link, received) = (
+            &mut self.requester.links[0].link,
+            &mut self.requester.received,
+        );
+        let (Ok(Some(record)), Action::Transmit { header, .. }) = (link.peek(), request.action)
+        else {
+            return Err(IBV_WC_BAD_RESP_ERR);
+        };
+        let (end, cells) = (*received + record.payload.len(), record.cells);
+        let expected = header.op.has_response()
+            && request.number == number
+            && record.header.op == Op::Response;
+        if !expected || end > header.length as usize {
+            return Err(IBV_WC_BAD_RESP_ERR);
+        }
+        let list = self.sends.list(self.sends.finished);
+        shared
+            .keys
+            .transfer(
+                self.pd,
+                list,
+                *received,
+                record.payload,
+                IBV_ACCESS_LOCAL_WRITE,
+            )
+            .ok_or(IBV_WC_LOC_PROT_ERR)?;
+        link.consume(cells);
+        *received = end;
+        if end == header.length as usize {
+            *received = 0;
+            self.requester.awaited_responses -= 1;
+            self.finish_oldest(shared);
+        }
+        Ok(Some(cells))
+    }
+}

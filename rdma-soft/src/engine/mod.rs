@@ -1,0 +1,209 @@
+//! The state of one context, and every verb's effect on it, in safe code behind one lock.
+
+mod completer;
+mod cq;
+mod datagram;
+mod events;
+mod execute;
+mod keys;
+mod post;
+mod progress;
+mod qp;
+mod recv_queue;
+mod requester;
+mod responder;
+mod send_queue;
+mod table;
+mod transition;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rdma_sys_gen::*;
+use rustix::io::Errno;
+
+pub(crate) use self::cq::Completion;
+pub(crate) use self::datagram::pack_route;
+pub(crate) use self::events::Subject;
+use self::events::{AsyncEvent, EventQueue, EventSource};
+pub(crate) use self::keys::{Bind, MAX_KEYS, check_access};
+pub(crate) use self::qp::QpPlan;
+pub(crate) use self::send_queue::Action;
+use self::table::Table;
+use crate::agent::Signals;
+use crate::memory::Region;
+use crate::profile::Profile;
+use crate::wire::{Network, QP_INDEX_BITS};
+use crate::{Result, require};
+
+pub(crate) const MAX_QPS: u32 = 1 << QP_INDEX_BITS;
+pub(crate) const MAX_OBJECTS: u32 = 1 << 20;
+
+const EMPTY_SGE: ibv_sge = ibv_sge {
+    addr: 0,
+    length: 0,
+    lkey: 0,
+};
+
+/// Everything that belongs to one context.
+pub(crate) struct Engine {
+    qps: Table<qp::Qp>,
+    schedule: progress::Schedule,
+    shared: Resources,
+    /// How many objects each protection domain holds.
+    pd_users: Table<u32>,
+    serials: u64,
+}
+
+/// What QPs work with.
+struct Resources {
+    profile: Profile,
+    keys: keys::Keys,
+    cqs: Table<cq::Cq>,
+    channels: Table<cq::Channel>,
+    recv_queues: Table<recv_queue::RecvQueue>,
+    async_events: EventQueue<AsyncEvent>,
+    network: Option<Network>,
+    signals: Arc<Signals>,
+}
+
+impl Resources {
+    #[inline]
+    fn port_is_up(&self, port: u8) -> bool {
+        port == self.profile.ports
+    }
+}
+
+#[inline]
+fn qp_index(qp_num: u32) -> u32 {
+    qp_num % MAX_QPS
+}
+
+fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(len).map_err(|_| Errno::NOMEM)?;
+    items.resize(len, value);
+    Ok(items)
+}
+
+impl Engine {
+    pub fn new(profile: Profile, signals: Arc<Signals>) -> Result<Self> {
+        Ok(Self {
+            qps: Table::new(MAX_QPS),
+            schedule: progress::Schedule::default(),
+            shared: Resources {
+                profile,
+                keys: keys::Keys::new(),
+                cqs: Table::new(MAX_OBJECTS),
+                channels: Table::new(MAX_OBJECTS),
+                recv_queues: Table::new(MAX_OBJECTS + MAX_QPS),
+                async_events: EventQueue::new()?,
+                network: None,
+                signals,
+            },
+            pd_users: Table::new(MAX_OBJECTS),
+            serials: 0,
+        })
+    }
+
+    pub fn join(&mut self, network: Network) {
+        self.shared.network = Some(network);
+    }
+
+    /// Stops all traffic and lets go of all memory, whatever objects the program has left.
+    pub fn close(&mut self) {
+        self.qps
+            .values_mut()
+            .for_each(|qp| qp.enter_error(&mut self.shared));
+        self.shared.network = None;
+        self.shared.keys = keys::Keys::new();
+    }
+
+    pub fn port_is_up(&self, port: u8) -> bool {
+        self.shared.port_is_up(port)
+    }
+
+    pub fn alloc_pd(&mut self) -> Result<u32> {
+        self.pd_users.insert(0)
+    }
+
+    pub fn dealloc_pd(&mut self, pd: u32) -> Result<()> {
+        require(self.pd_users[pd] == 0, Errno::BUSY)?;
+        self.pd_users.remove(pd);
+        Ok(())
+    }
+
+    /// Counts an object that the engine does not otherwise know, such as an address handle.
+    pub fn hold_pd(&mut self, pd: u32) {
+        self.pd_users[pd] += 1;
+    }
+
+    pub fn release_pd(&mut self, pd: u32) {
+        self.pd_users[pd] -= 1;
+    }
+
+    /// Gives the key of a region whose first byte requests call `base`.
+    pub fn register(&mut self, pd: u32, memory: Region, base: u64, access: u32) -> Result<u32> {
+        self.shared
+            .keys
+            .add_region(pd, memory, base, access)
+            .inspect(|_| self.hold_pd(pd))
+    }
+
+    pub fn alloc_window(&mut self, pd: u32, kind: ibv_mw_type) -> Result<u32> {
+        require(self.shared.profile.windows, Errno::OPNOTSUPP)?;
+        require(matches!(kind, IBV_MW_TYPE_1 | IBV_MW_TYPE_2), Errno::INVAL)?;
+        self.shared
+            .keys
+            .add_window(pd, kind)
+            .inspect(|_| self.hold_pd(pd))
+    }
+
+    /// Removes a region or a window.
+    pub fn remove_key(&mut self, key: u32) -> Result<()> {
+        self.shared.keys.remove(key).map(|pd| self.release_pd(pd))
+    }
+
+    pub fn async_descriptor(&self) -> Arc<OwnedFd> {
+        self.shared.async_events.descriptor.clone()
+    }
+
+    /// The next event's type, and the handle that it is about.
+    pub fn take_async_event(&mut self) -> Option<(ibv_event_type, usize)> {
+        let event = self.shared.async_events.pop()?;
+        Some((event.kind, self.deliver_event(event.subject)))
+    }
+
+    fn source(&mut self, subject: Subject) -> &mut EventSource {
+        match subject {
+            Subject::Cq(index) => &mut self.shared.cqs[index].source,
+            Subject::Qp(index) => &mut self.qps[index].source,
+            Subject::Srq(index) => &mut self.shared.recv_queues[index].source,
+        }
+    }
+
+    /// Sets the address that events about an object will carry.
+    pub fn set_handle(&mut self, subject: Subject, handle: usize) {
+        self.source(subject).handle = handle;
+    }
+
+    fn deliver_event(&mut self, subject: Subject) -> usize {
+        let source = self.source(subject);
+        source.unacknowledged = source.unacknowledged.wrapping_add(1);
+        source.handle
+    }
+
+    pub fn acknowledge_events(&mut self, subject: Subject, count: u32) {
+        let source = self.source(subject);
+        source.unacknowledged = source.unacknowledged.wrapping_sub(count);
+    }
+
+    /// Drops the undelivered events of an object, or gives `AGAIN` if some await acknowledgement.
+    fn retire_source(&mut self, subject: Subject) -> Result<()> {
+        require(self.source(subject).unacknowledged == 0, Errno::AGAIN)?;
+        self.shared
+            .async_events
+            .discard(|event| event.subject == subject);
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! The checks that a send request passes when it is posted.
+
+use rdma_sys_gen::*;
+use rustix::io::Errno;
+
+use super::Engine;
+use super::send_queue::{Action, Request};
+use crate::memory::Span;
+use crate::wire::Op;
+use crate::{Result, require};
+
+impl Engine {
+    /// Queues a request. Nothing happens to it before [`Engine::start_sends`].
+    #[inline]
+    pub fn post_send<'a>(
+        &mut self,
+        index: u32,
+        wr_id: u64,
+        mut action: Action,
+        mut flags: ibv_send_flags,
+        list: &[ibv_sge],
+        read_inline: impl Fn(&ibv_sge) -> Span<'a>,
+    ) -> Result<()> {
+        let (qp, profile) = (&mut self.qps[index], &self.shared.profile);
+        require(matches!(qp.state, IBV_QPS_RTS | IBV_QPS_ERR), Errno::INVAL)?;
+        if qp.signal_all {
+            flags |= IBV_SEND_SIGNALED;
+        }
+        let mut list = list;
+        match &mut action {
+            Action::Transmit { header, .. } => {
+                let length: u64 = list.iter().map(|element| u64::from(element.length)).sum();
+                // Too long a message fails when its turn comes, and this is too long for any profile.
+                header.length = u32::try_from(length).unwrap_or(u32::MAX);
+                let allowed = match header.op {
+                    Op::Send | Op::Write => qp.transport != IBV_QPT_UD,
+                    Op::Datagram => true,
+                    Op::Read => qp.is_reliable() && list.len() <= profile.max_sge_rd as usize,
+                    _ => qp.is_reliable() && profile.atomics && length == 8,
+                };
+                let inline = flags & IBV_SEND_INLINE != 0;
+                require(
+                    allowed && !(inline && header.op.has_response()),
+                    Errno::INVAL,
+                )?;
+            }
+            local => {
+                require(profile.windows && qp.transport != IBV_QPT_UD, Errno::INVAL)?;
+                if let Action::Bind(bind) = local {
+                    bind.window_serial = self.shared.keys.window_serial(bind.window);
+                }
+                list = &[];
+            }
+        }
+        let request = Request {
+            wr_id,
+            action,
+            flags,
+            elements: list.len() as u32,
+            number: 0,
+        };
+        qp.sends.push(request, list, read_inline)?;
+        qp.requester.signaled += u32::from(flags & IBV_SEND_SIGNALED != 0);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn start_sends(&mut self, index: u32) {
+        let qp = &mut self.qps[index];
+        if qp.state == IBV_QPS_ERR {
+            return qp.flush(&mut self.shared);
+        }
+        qp.advance_sends(&mut self.shared, false);
+        if qp.parked {
+            qp.watch_sends(&mut self.shared);
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Who drives a QP, and when.
+//!
+//! An *active* QP is looked at by every poll of the context, and its peers make no system call.
+//! While any QP is active the agent ticks, to notice that the program has stopped polling. A
+//! *parked* QP has asked its peers to wake the agent, so nobody needs to look at it. Only the agent
+//! makes a QP active.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use super::cq::Armed;
+use super::qp::Qp;
+use super::{Engine, Resources, qp_index};
+use crate::wire::Token;
+
+/// With more active QPs than this, those that stay idle are parked to keep polls short.
+const ALWAYS_ACTIVE: usize = 4;
+const IDLE_POLLS_BEFORE_PARKING: u32 = 1 << 14;
+
+/// How soon to accept again after running out of descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Default)]
+pub(super) struct Schedule {
+    active: Vec<u32>,
+    all: Vec<u32>,
+    cursor: usize,
+}
+
+impl Schedule {
+    pub fn add(&mut self, qp: u32) {
+        self.all.push(qp);
+        self.active.reserve(self.all.len());
+    }
+
+    pub fn remove(&mut self, qp: u32) {
+        self.all.retain(|&other| other != qp);
+        self.active.retain(|&other| other != qp);
+    }
+}
+
+impl Qp {
+    /// Does what can be done now, and gives whether that was anything. Unless `thorough`, it may
+    /// leave news that is costly to fetch for a later call.
+    #[inline]
+    pub fn advance(&mut self, shared: &mut Resources, thorough: bool) -> bool {
+        let mut moved = self.serve(shared, thorough);
+        if self.has_sends() {
+            moved |= self.poll_sends(shared, thorough || self.parked);
+        }
+        moved
+    }
+
+    /// On a parked QP, asks to be woken by progress on its sends if anything depends on that.
+    /// A failure needs no asking, as it closes the link.
+    pub fn watch_sends(&mut self, shared: &mut Resources) {
+        let requester = &self.requester;
+        if requester.signaled != 0
+            || requester.awaited_responses != 0
+            || self.sends.started != self.sends.posted
+        {
+            requester
+                .links
+                .iter()
+                .for_each(|outbound| outbound.link.request_wake());
+        }
+        if self.has_sends() {
+            self.advance_sends(shared, true);
+        }
+    }
+
+    fn park(&mut self, shared: &mut Resources) {
+        self.parked = true;
+        self.inbound
+            .iter()
+            .for_each(|inbound| inbound.link.request_wake());
+        self.serve(shared, true);
+        self.watch_sends(shared);
+    }
+
+    fn is_armed(&self, shared: &Resources) -> bool {
+        [self.send_cq, self.recv_cq]
+            .iter()
+            .any(|&cq| shared.cqs[cq].armed != Armed::No)
+    }
+}
+
+impl Engine {
+    /// The progress that a poll of any CQ makes.
+    #[inline]
+    pub(super) fn poll(&mut self) {
+        self.shared.signals.note_attention();
+        let (schedule, mut idle) = (&mut self.schedule, false);
+        for &index in &schedule.active {
+            let qp = &mut self.qps[index];
+            qp.idle_polls = if qp.advance(&mut self.shared, false) {
+                0
+            } else {
+                qp.idle_polls.saturating_add(1)
+            };
+            idle |= qp.idle_polls > IDLE_POLLS_BEFORE_PARKING;
+        }
+        if schedule.active.len() < schedule.all.len() {
+            // A look at one parked QP often saves waiting for the agent.
+            schedule.cursor = if schedule.cursor + 1 < schedule.all.len() {
+                schedule.cursor + 1
+            } else {
+                0
+            };
+            let qp = &mut self.qps[schedule.all[schedule.cursor]];
+            if qp.parked {
+                qp.advance(&mut self.shared, false);
+            }
+        }
+        if idle && schedule.active.len() > ALWAYS_ACTIVE {
+            self.park_where(|qp, _| qp.idle_polls > IDLE_POLLS_BEFORE_PARKING);
+        }
+    }
+
+    pub(super) fn park_where(&mut self, chosen: impl Fn(&Qp, &Resources) -> bool) {
+        self.schedule.active.retain(|&index| {
+            let qp = &mut self.qps[index];
+            if chosen(qp, &self.shared) {
+                qp.park(&mut self.shared);
+            }
+            !qp.parked
+        });
+    }
+
+    /// Parks the QPs that the program will not poll. Gives whether any stay active.
+    pub fn park_unattended(&mut self, program_polls: bool) -> bool {
+        self.park_where(|qp, shared| !program_polls || qp.is_armed(shared));
+        !self.schedule.active.is_empty()
+    }
+
+    /// The agent's pass over the active QPs. Gives whether anything happened.
+    pub fn advance_active(&mut self) -> bool {
+        let active = self.schedule.active.iter();
+        active.fold(false, |moved, &index| {
+            moved | self.qps[index].advance(&mut self.shared, true)
+        })
+    }
+
+    /// Acts on every deadline that has passed, and sets the alarm for the others.
+    pub fn expire(&mut self) {
+        self.accept();
+        for qp in self.qps.values_mut() {
+            if qp.requester.deadline.is_some()
+                || qp.inbound.iter().any(|inbound| inbound.deadline.is_some())
+            {
+                qp.advance(&mut self.shared, true);
+                if qp.parked {
+                    qp.watch_sends(&mut self.shared);
+                }
+                let deadlines = qp
+                    .inbound
+                    .iter()
+                    .map(|inbound| inbound.deadline)
+                    .chain([qp.requester.deadline]);
+                deadlines
+                    .flatten()
+                    .for_each(|deadline| self.shared.signals.wake_at(deadline));
+            }
+        }
+    }
+
+    /// Acts on a descriptor that has become readable.
+    pub fn handle(&mut self, token: Token) {
+        match token {
+            Token::Alarm => self.shared.signals.clear_alarm(),
+            Token::Listener => self.accept(),
+            Token::Stranger(socket) => {
+                if let Some(Ok((hello, link))) = self
+                    .shared
+                    .network
+                    .as_mut()
+                    .map(|network| network.greet(socket))
+                    && let Some(qp) = self.qps.get_mut(qp_index(hello.destination))
+                {
+                    qp.attach(&mut self.shared, hello, link);
+                    self.activate(qp_index(hello.destination));
+                }
+            }
+            Token::Link { qp_num, socket } => self.answer(qp_index(qp_num), socket),
+        }
+    }
+
+    fn accept(&mut self) {
+        if self
+            .shared
+            .network
+            .as_mut()
+            .is_some_and(|network| !network.accept())
+        {
+            self.shared.signals.deadline_in(ACCEPT_RETRY);
+        }
+    }
+
+    fn answer(&mut self, index: u32, socket: RawFd) {
+        let Some(qp) = self.qps.get_mut(index) else {
+            return;
+        };
+        let inbound = qp.inbound.iter_mut().map(|inbound| &mut inbound.link);
+        let mut links = inbound.chain(
+            qp.requester
+                .links
+                .iter_mut()
+                .map(|outbound| &mut outbound.link),
+        );
+        if let Some(link) = links.find(|link| link.descriptor() == socket) {
+            link.drain_socket();
+            self.activate(index);
+        }
+    }
+
+    fn activate(&mut self, index: u32) {
+        let qp = &mut self.qps[index];
+        qp.idle_polls = 0;
+        if std::mem::take(&mut qp.parked) {
+            qp.inbound
+                .iter()
+                .for_each(|inbound| inbound.link.cancel_wake());
+            qp.requester
+                .links
+                .iter()
+                .for_each(|outbound| outbound.link.cancel_wake());
+            self.schedule.active.push(index);
+        }
+    }
+}

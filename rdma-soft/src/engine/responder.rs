@@ -1,0 +1,174 @@
+//! The receiving half of a QP: it takes requests from links, and answers or refuses them.
+
+use std::time::Instant;
+
+use rdma_sys_gen::*;
+
+use super::Resources;
+use super::execute::{Refusal, Step};
+use super::qp::Qp;
+use super::recv_queue::RecvQueue;
+use crate::wire::{Hello, Link, Standing};
+
+/// A link on which this QP is the responder.
+#[derive(Debug)]
+pub(super) struct Inbound {
+    pub link: Link,
+    pub hello: Hello,
+    pub serving: bool,
+    pub executed: u32,
+    /// Bytes of the current message that have been taken, or of a READ that have been sent.
+    pub offset: usize,
+    /// The receive that the current message fills.
+    pub receive: Option<u32>,
+    /// The rest of the current unreliable message is to be dropped.
+    pub discarding: bool,
+    /// The current message has found no receive.
+    pub starved: bool,
+    /// When the requester's RNR retries run out.
+    pub deadline: Option<Instant>,
+}
+
+impl Inbound {
+    #[inline]
+    pub fn next_request(&self) -> u32 {
+        self.hello.first_request.wrapping_add(self.executed)
+    }
+
+    /// Puts back the receive of a message that will never be whole.
+    pub fn abandon_message(&mut self, queue: &mut RecvQueue) {
+        if let Some(slot) = self.receive.take() {
+            queue.posted.push_front(slot);
+        }
+    }
+}
+
+impl Qp {
+    /// Takes a link that a requester has handed over.
+    pub fn attach(&mut self, shared: &mut Resources, hello: Hello, link: Link) {
+        if self.state == IBV_QPS_ERR || hello.transport != self.transport {
+            return;
+        }
+        // What an earlier link of the same requester still holds comes first.
+        self.advance(shared, true);
+        self.inbound.push(Inbound {
+            link,
+            hello,
+            serving: false,
+            executed: 0,
+            offset: 0,
+            receive: None,
+            discarding: false,
+            starved: false,
+            deadline: None,
+        });
+        self.admit_inbound(shared);
+    }
+
+    /// Serves the links that match this QP's connection, and tells the others that it is deaf.
+    pub fn admit_inbound(&mut self, shared: &Resources) {
+        let ready = matches!(self.state, IBV_QPS_RTR | IBV_QPS_RTS)
+            && shared.port_is_up(self.attr.port_num);
+        for inbound in self.inbound.iter_mut().filter(|inbound| !inbound.serving) {
+            let from_peer = inbound.hello.source == self.attr.dest_qp_num;
+            inbound.serving = ready
+                && match self.transport {
+                    IBV_QPT_RC => from_peer && inbound.hello.psn == self.attr.rq_psn,
+                    IBV_QPT_UC => from_peer,
+                    _ => true,
+                };
+            inbound.link.set_standing(if inbound.serving {
+                Standing::Serving
+            } else {
+                Standing::Deaf
+            });
+            if !inbound.serving {
+                inbound.link.wake();
+            } else if self.parked {
+                inbound.link.request_wake();
+            }
+        }
+    }
+
+    /// Executes what has arrived. If `thorough`, also drops links whose requester has left.
+    #[inline]
+    pub fn serve(&mut self, shared: &mut Resources, thorough: bool) -> bool {
+        let (mut moved, mut position) = (false, 0);
+        while let Some(inbound) = self.inbound.get(position) {
+            let closed = (thorough || inbound.starved) && inbound.link.is_closed();
+            let mut keep = !closed;
+            // Nobody is left to retry a message that was refused for want of a receive.
+            if inbound.serving && inbound.link.has_record() && !(closed && inbound.starved) {
+                match self.serve_link(shared, position) {
+                    Ok(worked) => moved |= worked,
+                    Err(refusal) => {
+                        self.refuse(shared, position, refusal);
+                        keep = false;
+                    }
+                }
+            }
+            if keep {
+                position += 1;
+            } else if position < self.inbound.len() {
+                self.inbound
+                    .remove(position)
+                    .abandon_message(&mut shared.recv_queues[self.recv_queue]);
+            }
+        }
+        moved
+    }
+
+    #[inline]
+    fn serve_link(&mut self, shared: &mut Resources, position: usize) -> Result<bool, Refusal> {
+        let (mut taken, mut moved, mut reclaimed) = (0, false, false);
+        while taken < Link::CAPACITY {
+            match self.execute(shared, position, &mut reclaimed)? {
+                Step::Consumed(cells) => taken += cells,
+                Step::Responded => {}
+                Step::Waiting => break,
+            }
+            moved = true;
+        }
+        if moved {
+            self.inbound[position].link.notify();
+        }
+        Ok(moved)
+    }
+
+    #[cold]
+    fn refuse(&mut self, shared: &mut Resources, position: usize, refusal: Refusal) {
+        let inbound = &mut self.inbound[position];
+        let (status, event) = match refusal {
+            Refusal::NoReceive => {
+                return inbound
+                    .link
+                    .set_standing(Standing::Failed(IBV_WC_RNR_RETRY_EXC_ERR));
+            }
+            // One bad sender must not take a datagram QP from the others.
+            Refusal::Invalid if self.transport != IBV_QPT_RC => return,
+            Refusal::Invalid => (IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR),
+            Refusal::Access => (IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR),
+            Refusal::Receive(local) => {
+                let remote = if local == IBV_WC_LOC_LEN_ERR {
+                    IBV_WC_REM_INV_REQ_ERR
+                } else {
+                    IBV_WC_REM_OP_ERR
+                };
+                inbound.link.set_standing(Standing::Failed(remote));
+                if let Some(slot) = inbound.receive.take() {
+                    self.fail_receive(shared, slot, local);
+                }
+                return self.fail_as_responder(shared);
+            }
+        };
+        inbound.link.set_standing(Standing::Failed(status));
+        self.raise(shared, event);
+        self.fail_as_responder(shared);
+    }
+
+    fn fail_as_responder(&mut self, shared: &mut Resources) {
+        // Requests that the peer has already executed are not flushed.
+        self.advance_sends(shared, true);
+        self.enter_error(shared);
+    }
+}

@@ -1,0 +1,51 @@
+//! The locked-memory limit, charged as the kernel does: whole pages, for each registration.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::Result;
+
+static CHARGED: AtomicU64 = AtomicU64::new(0);
+
+/// Bytes that count against the process's limit until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Charge(u64);
+
+impl Charge {
+    pub fn new(address: usize, length: usize) -> Result<Self> {
+        let page = rustix::param::page_size();
+        let end = address
+            .checked_add(length)
+            .and_then(|end| end.checked_next_multiple_of(page))
+            .ok_or(Errno::INVAL)?;
+        let bytes = (end - address / page * page) as u64;
+        let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
+        CHARGED
+            .fetch_update(Relaxed, Relaxed, |charged| {
+                charged
+                    .checked_add(bytes)
+                    .filter(|&total| total <= limit || exempt())
+            })
+            .map(|_| Self(bytes))
+            .map_err(|_| {
+                if limit == 0 {
+                    Errno::PERM
+                } else {
+                    Errno::NOMEM
+                }
+            })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        CHARGED.fetch_sub(self.0, Relaxed);
+    }
+}
+
+fn exempt() -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+}

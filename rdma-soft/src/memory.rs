@@ -1,0 +1,200 @@
+//! Memory that others may change at any time: shared mappings and registered regions.
+//!
+//! No reference to such bytes is ever made. They are copied as opaque data or used as atomics.
+
+#![allow(unsafe_code, reason = "the one place that touches foreign memory")]
+
+use std::marker::PhantomData;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, LazyLock};
+
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::Result;
+use crate::memlock::Charge;
+
+/// Bytes that stay mapped for `'a`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span<'a> {
+    start: *mut u8,
+    len: usize,
+    memory: PhantomData<&'a ()>,
+}
+
+impl<'a> Span<'a> {
+    /// # Safety
+    /// The bytes must stay readable for `'a`, and writable if the span is ever written.
+    #[inline]
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            memory: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub fn of(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the bytes are borrowed exclusively for `'a`.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset <= self.len && len <= self.len - offset).then(|| Self {
+            start: self.start.wrapping_add(offset),
+            len,
+            memory: PhantomData,
+        })
+    }
+
+    /// What follows the first `count` bytes, which may be nothing.
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        Self {
+            start: self.start.wrapping_add(count),
+            len: self.len - count,
+            memory: PhantomData,
+        }
+    }
+
+    /// Copies as many bytes as both spans hold.
+    #[inline]
+    pub fn copy_from(self, source: Span<'_>) {
+        // SAFETY: both spans are mapped and hold that many bytes. A concurrent writer can change
+        // which bytes arrive, as with DMA, but nothing here depends on their values.
+        unsafe { ptr::copy(source.start, self.start, self.len.min(source.len)) }
+    }
+
+    /// The first `count` bytes, or all if there are fewer.
+    #[inline]
+    pub fn take(self, count: usize) -> Self {
+        Self {
+            len: self.len.min(count),
+            ..self
+        }
+    }
+
+    /// The words at `offset`, if they are inside and aligned.
+    #[inline]
+    pub fn atomics<const N: usize>(self, offset: usize) -> Option<&'a [AtomicU64; N]> {
+        let words = self.get(offset, 8 * N)?.start.cast::<[AtomicU64; N]>();
+        // SAFETY: they are mapped for `'a` and aligned, and atomics allow any bits and any writer.
+        words.is_aligned().then(|| unsafe { &*words })
+    }
+}
+
+/// A shared mapping of a file.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    address: usize,
+    len: usize,
+}
+
+impl Mapping {
+    /// The caller sees to it that the file is long enough and cannot shrink.
+    pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize, writable: bool) -> Result<Self> {
+        let mut protection = ProtFlags::READ;
+        protection.set(ProtFlags::WRITE, writable);
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe {
+            mmap(
+                ptr::null_mut(),
+                len,
+                protection,
+                MapFlags::SHARED,
+                file,
+                offset,
+            )?
+        };
+        Ok(Self {
+            address: start.expose_provenance(),
+            len,
+        })
+    }
+
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: the mapping lasts until `self` is dropped.
+        unsafe { Span::new(ptr::with_exposed_provenance_mut(self.address), self.len) }
+    }
+
+    /// The word at an offset that the caller, never a peer, has chosen.
+    #[inline]
+    pub fn atomic_u32(&self, offset: usize) -> &AtomicU32 {
+        assert!(offset.is_multiple_of(4) && offset < self.len / 4 * 4);
+        // SAFETY: it is inside the mapping and aligned, and an atomic allows any bits and any writer.
+        unsafe { &*ptr::with_exposed_provenance(self.address + offset) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and every span of it borrowed `self`.
+        let _ = unsafe { munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
+    }
+}
+
+/// The memory of a registration.
+#[derive(Debug)]
+pub(crate) struct Region {
+    address: usize,
+    len: usize,
+    _charge: Option<Charge>,
+    _mapping: Option<Arc<Mapping>>,
+}
+
+impl Region {
+    /// Charges and faults in the program's memory, as pinning does.
+    ///
+    /// # Safety
+    /// If the memory is mapped, it must stay so until the region is dropped.
+    pub unsafe fn pin(address: usize, len: usize, writable: bool) -> Result<Self> {
+        let charge = Charge::new(address, len)?;
+        if *CAN_POPULATE && !populate(address, len, writable) {
+            return Err(Errno::FAULT);
+        }
+        Ok(Self {
+            address,
+            len,
+            _charge: Some(charge),
+            _mapping: None,
+        })
+    }
+
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: whoever made the region vouched for the memory, or `_mapping` keeps it.
+        unsafe { Span::new(ptr::with_exposed_provenance_mut(self.address), self.len) }
+    }
+}
+
+/// Linux before 5.14 cannot, and there a bad range goes unnoticed.
+static CAN_POPULATE: LazyLock<bool> =
+    LazyLock::new(|| populate(ptr::from_ref(&CAN_POPULATE).addr(), 1, false));
+
+fn populate(address: usize, len: usize, writable: bool) -> bool {
+    let lead = address % rustix::param::page_size();
+    let advice = if writable {
+        libc::MADV_POPULATE_WRITE
+    } else {
+        libc::MADV_POPULATE_READ
+    };
+    // SAFETY: this advice changes no contents, and the kernel checks the range.
+    unsafe {
+        libc::madvise(
+            ptr::without_provenance_mut(address - lead),
+            len + lead,
+            advice,
+        ) == 0
+    }
+}

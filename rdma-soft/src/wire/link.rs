@@ -1,0 +1,297 @@
+//! One requester's path to one responder: a ring each way, and a socket for wake-ups and death.
+//!
+//! A reader polls the first word of the next record, whose stamp is the record's position, so a
+//! small message costs one cache line. A record that starts near the end of a ring runs on into
+//! spare room instead of wrapping.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rdma_sys_gen::ibv_wc_status;
+use rustix::event::epoll;
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
+
+use super::doorbell;
+use super::record::{CELL, Header, MAX_PAYLOAD};
+use crate::memory::{Mapping, Span};
+use crate::{Result, require};
+
+const RING_CELLS: u32 = 4096;
+
+// Each side writes one half of the file: these words, then its ring. They form two groups, a pair
+// of cache lines apart: those that change with every record, and those read with every record.
+const CONSUMED: usize = 0;
+const ACKED: usize = 4;
+const STANDING: usize = 8;
+const BELL: usize = 128;
+const CLOSED: usize = 132;
+const RING: usize = 256;
+const HALF: usize = (RING + RING_CELLS as usize * CELL + MAX_PAYLOAD).next_multiple_of(4096);
+
+/// The peer wrote something that this device never would.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Corrupt;
+
+/// What the responder says about a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// It executes requests, or will as soon as it runs.
+    Serving,
+    /// Its QP is not ready for this requester.
+    Deaf,
+    /// The first request that is not acknowledged failed.
+    Failed(ibv_wc_status),
+}
+
+/// A record that has arrived. The header is a private copy; the payload is still shared.
+#[derive(Debug)]
+pub(crate) struct Record<'a> {
+    pub header: Header,
+    pub payload: Span<'a>,
+    pub cells: u32,
+}
+
+/// One end of a link.
+#[derive(Debug)]
+pub(crate) struct Link {
+    memory: Mapping,
+    /// The offsets of the two halves.
+    ours: usize,
+    theirs: usize,
+    /// Positions in cells. They wrap.
+    written: u32,
+    write_limit: u32,
+    read: u32,
+    hung_up: bool,
+    socket: OwnedFd,
+    poller: Arc<OwnedFd>,
+}
+
+impl Link {
+    /// How many cells a reader must take to be sure that it has all that was there when it began.
+    pub const CAPACITY: u32 = RING_CELLS;
+
+    /// Makes the file of a new link.
+    pub(super) fn create_file() -> Result<OwnedFd> {
+        let file = fs::memfd_create(
+            c"rdma-soft",
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?;
+        fs::ftruncate(&file, 2 * HALF as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    }
+
+    pub(super) fn new(
+        file: &OwnedFd,
+        requester: bool,
+        socket: OwnedFd,
+        poller: Arc<OwnedFd>,
+    ) -> Result<Self> {
+        // A file that could shrink would let the peer raise SIGBUS here.
+        require(
+            fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK),
+            Errno::PROTO,
+        )?;
+        require(
+            fs::fstat(file)?.st_size as u64 == 2 * HALF as u64,
+            Errno::PROTO,
+        )?;
+        let (ours, theirs) = if requester { (0, HALF) } else { (HALF, 0) };
+        Ok(Self {
+            memory: Mapping::new(file.as_fd(), 0, 2 * HALF, true)?,
+            ours,
+            theirs,
+            written: 0,
+            write_limit: RING_CELLS,
+            read: 0,
+            hung_up: false,
+            socket,
+            poller,
+        })
+    }
+
+    #[inline]
+    fn our(&self, word: usize) -> &AtomicU32 {
+        self.memory.atomic_u32(self.ours + word)
+    }
+
+    #[inline]
+    fn their(&self, word: usize) -> &AtomicU32 {
+        self.memory.atomic_u32(self.theirs + word)
+    }
+
+    /// The header words of the record at a position, and the room from its start.
+    #[inline]
+    fn slot(&self, half: usize, position: u32) -> (&[AtomicU64; 4], Span<'_>) {
+        let offset = half + RING + (position % RING_CELLS) as usize * CELL;
+        let room = self.memory.span().get(offset, CELL + MAX_PAYLOAD);
+        room.and_then(|room| Some((room.atomics(0)?, room)))
+            .expect("every position has an aligned record's room inside the mapping")
+    }
+
+    /// Learns how much of our ring the peer has read. It costs a cache miss.
+    #[inline]
+    pub fn reclaim(&mut self) {
+        // Acquire: the peer has finished reading what we will overwrite. A false position can
+        // spoil only what the peer itself receives.
+        let unread = self
+            .written
+            .wrapping_sub(self.their(CONSUMED).load(Acquire));
+        self.write_limit = self.written.wrapping_add(RING_CELLS.saturating_sub(unread));
+    }
+
+    /// Writes a record whose payload `fill` provides. Gives `false` if there is no room.
+    #[inline]
+    pub fn push<E>(
+        &mut self,
+        header: &Header,
+        payload: usize,
+        fill: impl FnOnce(Span<'_>) -> std::result::Result<(), E>,
+    ) -> std::result::Result<bool, E> {
+        let (words, layout) = header.encode(stamp(self.written), payload);
+        if layout.cells() > self.write_limit.wrapping_sub(self.written) {
+            return Ok(false);
+        }
+        let next = self.written.wrapping_add(layout.cells());
+        // Old payload where the next record will start could pass for its stamp.
+        let following = &self.slot(self.ours, next).0[0];
+        if following.load(Relaxed) as u32 == stamp(next) {
+            following.store(u64::from(!stamp(next)), Relaxed);
+        }
+        let (slot, room) = self.slot(self.ours, self.written);
+        fill(room.skip(layout.payload_offset()).take(payload))?;
+        if !layout.short {
+            slot[3].store(words[3], Relaxed);
+            slot[2].store(words[2], Relaxed);
+        }
+        slot[1].store(words[1], Relaxed);
+        // Release: whoever sees the stamp sees the record.
+        slot[0].store(words[0], Release);
+        self.written = next;
+        Ok(true)
+    }
+
+    #[inline]
+    pub fn has_record(&self) -> bool {
+        self.slot(self.theirs, self.read).0[0].load(Relaxed) as u32 == stamp(self.read)
+    }
+
+    /// The next record, which stays in place until it is consumed.
+    #[inline]
+    pub fn peek(&self) -> std::result::Result<Option<Record<'_>>, Corrupt> {
+        let (slot, room) = self.slot(self.theirs, self.read);
+        let first = slot[0].load(Acquire);
+        if first as u32 != stamp(self.read) {
+            return Ok(None);
+        }
+        let words = [
+            first,
+            slot[1].load(Relaxed),
+            slot[2].load(Relaxed),
+            slot[3].load(Relaxed),
+        ];
+        let (header, layout) = Header::decode(words).ok_or(Corrupt)?;
+        let payload = room.skip(layout.payload_offset()).take(layout.payload);
+        Ok(Some(Record {
+            header,
+            payload,
+            cells: layout.cells(),
+        }))
+    }
+
+    #[inline]
+    pub fn consume(&mut self, cells: u32) {
+        self.read = self.read.wrapping_add(cells);
+        self.our(CONSUMED).store(self.read, Release);
+    }
+
+    /// Publishes how many requests have been executed.
+    #[inline]
+    pub fn acknowledge(&self, count: u32) {
+        self.our(ACKED).store(count, Release);
+    }
+
+    pub fn set_standing(&self, standing: Standing) {
+        let code = match standing {
+            Standing::Serving => 0,
+            Standing::Deaf => u32::MAX,
+            Standing::Failed(status) => status,
+        };
+        self.our(STANDING).store(code, Release);
+    }
+
+    /// The responder's standing, and a count of executed requests that is no older.
+    #[inline]
+    pub fn report(&self) -> (Standing, u32) {
+        let standing = match self.their(STANDING).load(Acquire) {
+            0 => Standing::Serving,
+            u32::MAX => Standing::Deaf,
+            status => Standing::Failed(status),
+        };
+        (standing, self.their(ACKED).load(Acquire))
+    }
+
+    /// Asks the peer to wake us. The caller must look at the link once more afterwards.
+    pub fn request_wake(&self) {
+        doorbell::request(self.our(BELL));
+    }
+
+    pub fn cancel_wake(&self) {
+        doorbell::cancel(self.our(BELL));
+    }
+
+    /// Wakes the peer if it asked for that.
+    #[inline]
+    pub fn notify(&self) {
+        if doorbell::take_request(self.their(BELL)) {
+            self.wake();
+        }
+    }
+
+    #[cold]
+    pub fn wake(&self) {
+        // A full socket already holds a wake-up, and a closed one is noticed by the agent.
+        let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    /// Takes wake-ups from the socket, and notices its end.
+    pub fn drain_socket(&mut self) {
+        match net::recv(&self.socket, &mut [0; 256], RecvFlags::empty()) {
+            Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
+            _ => {
+                self.hung_up = true;
+                let _ = epoll::delete(&*self.poller, &self.socket);
+            }
+        }
+    }
+
+    /// Whether the peer has left. What it wrote before that is visible afterwards.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.hung_up || self.their(CLOSED).load(Acquire) != 0
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.our(CLOSED).store(1, Release);
+        // Closing would do neither while a forked child holds a copy of the descriptor.
+        let _ = epoll::delete(&*self.poller, &self.socket);
+        let _ = net::shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+/// Differs from the zeros of a new ring.
+#[inline]
+fn stamp(position: u32) -> u32 {
+    !position
+}

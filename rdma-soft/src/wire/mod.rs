@@ -1,0 +1,12 @@
+//! What passes between two contexts: rings in shared memory, and the sockets that set them up.
+//!
+//! Everything a peer can write is untrusted, and no lock is shared with it.
+
+mod doorbell;
+mod link;
+mod network;
+mod record;
+
+pub(crate) use link::{Corrupt, Link, Standing};
+pub(crate) use network::{Hello, Network, QP_INDEX_BITS, Token};
+pub(crate) use record::{Header, MAX_PAYLOAD, Op, flag};
