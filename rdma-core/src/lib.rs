@@ -1,1 +1,51 @@
 //! Safe RDMA verbs.
+//!
+//! Posting moves a [`Buffer`] into the queue, and its [`Completion`] gives it back. A peer reaches
+//! memory only through a [`Grant`]. Handles keep their parents alive and drop in any order.
+//!
+//! ```
+//! use std::time::Duration;
+//! use rdma_core::{Buffer, CompletionQueue, Device, ProtectionDomain, QueuePair, Work};
+//!
+//! fn send_to_self() -> rdma_core::Result<Option<Buffer>> {
+//!     let device = Device::open_default()?;
+//!     let domain = ProtectionDomain::new(&device)?;
+//!     let mut completions = CompletionQueue::new(&device, 256)?;
+//!     let mut sender = QueuePair::builder().build(&domain, &mut completions)?;
+//!     let mut receiver = QueuePair::builder().build(&domain, &mut completions)?;
+//!     let (here, there) = (sender.address(None)?, receiver.address(None)?);
+//!     sender.connect(&here, &there)?;
+//!     receiver.connect(&there, &here)?;
+//!
+//!     receiver.receive(Buffer::allocate(&domain, 64)?, 0)?;
+//!     sender.post(Work::send_inline(b"hello"))?;
+//!     let received = completions.wait(Duration::from_secs(5))?.next();
+//!     Ok(received.and_then(|completion| completion.buffer))
+//! }
+//! # #[cfg(feature = "soft")]
+//! assert_eq!(&send_to_self()?.unwrap()[..], b"hello");
+//! # Ok::<(), rdma_core::Error>(())
+//! ```
+
+mod connect;
+mod device;
+mod domain;
+pub mod drive;
+mod error;
+mod grant;
+mod memory;
+mod queue;
+mod wait;
+
+pub use connect::{Dialer, Incoming, Link, LinkState, Listener, Liveness, Pulse};
+pub use device::{Device, Gid, GidEntry, GidKind, Limits, LinkLayer, Mtu, Port, PortState};
+pub use domain::ProtectionDomain;
+pub use error::{Error, NoDevice, Refused, Result};
+pub use grant::{Grant, RemoteRegion, Revocation, Rights};
+pub use memory::{Block, Buffer, Home};
+pub use queue::{
+    Batch, Completion, CompletionChannel, CompletionQueue, Completions, Operation, QueueAddress,
+    QueuePair, QueuePairBuilder, Status, Work,
+};
+/// The raw bindings that the `as_raw` methods speak of.
+pub use rdma_sys_gen as sys;

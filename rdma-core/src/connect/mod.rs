@@ -1,0 +1,16 @@
+//! Connection set-up over TCP, and noticing that a peer is gone.
+//!
+//! The dialer sends *hello*, the listener answers *accept* or *reject*, and the dialer ends with
+//! *ready*. The socket then stays open and silent, so that its end announces the peer's death.
+
+mod dialer;
+mod link;
+mod listener;
+mod liveness;
+mod watcher;
+mod wire;
+
+pub use dialer::Dialer;
+pub use link::{Link, LinkState};
+pub use listener::{Incoming, Listener};
+pub use liveness::{Liveness, Pulse};

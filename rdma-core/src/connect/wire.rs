@@ -1,0 +1,221 @@
+//! The bytes of the handshake. `docs/wire-format.md` describes them.
+
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::{Gid, Mtu, QueueAddress};
+
+const MAGIC: [u8; 4] = *b"RDMK";
+const VERSION: u8 = 1;
+/// The most application data that a hello or an accept carries.
+pub(super) const MAX_DATA: usize = 1024;
+const MAX_BODY: usize = size_of::<Address>() + MAX_DATA;
+pub(super) const MAX_MESSAGE: usize = size_of::<Header>() + MAX_BODY;
+
+const HELLO: u8 = 1;
+const ACCEPT: u8 = 2;
+const REJECT: u8 = 3;
+const READY: u8 = 4;
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 4],
+    version: u8,
+    kind: u8,
+    length: U16,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Address {
+    gid: [u8; 16],
+    queue_pair: U32,
+    first_packet: U32,
+    lid: U16,
+    gid_index: u8,
+    mtu: u8,
+    reads_served: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Message {
+    Hello(Greeting),
+    Accept(Greeting),
+    Reject(String),
+    Ready,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Greeting {
+    pub(super) address: QueueAddress,
+    pub(super) data: Vec<u8>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum Malformed {
+    #[error("it does not speak the rdma-kit handshake")]
+    Magic,
+    #[error("handshake version {0} is not supported; this side speaks version {VERSION}")]
+    Version(u8),
+    #[error("it sent a malformed message")]
+    Body,
+}
+
+impl Message {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let (kind, body) = match self {
+            Self::Hello(greeting) => (HELLO, greeting.encode()),
+            Self::Accept(greeting) => (ACCEPT, greeting.encode()),
+            Self::Reject(reason) => (
+                REJECT,
+                reason[..reason.floor_char_boundary(MAX_DATA)].into(),
+            ),
+            Self::Ready => (READY, Vec::new()),
+        };
+        let header = Header {
+            magic: MAGIC,
+            version: VERSION,
+            kind,
+            length: U16::new(body.len() as u16),
+        };
+        [header.as_bytes(), &body].concat()
+    }
+
+    /// The first message in `bytes` and its length, or `None` if more bytes are needed.
+    pub(super) fn decode(bytes: &[u8]) -> Result<Option<(Self, usize)>, Malformed> {
+        if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
+            return Err(Malformed::Magic);
+        }
+        let Ok((header, rest)) = Header::ref_from_prefix(bytes) else {
+            return Ok(None);
+        };
+        // A rejection reads the same in every version, so that a mismatch can be explained.
+        if header.version != VERSION && header.kind != REJECT {
+            return Err(Malformed::Version(header.version));
+        }
+        let length = usize::from(header.length.get());
+        if length > MAX_BODY {
+            return Err(Malformed::Body);
+        }
+        let Some(body) = rest.get(..length) else {
+            return Ok(None);
+        };
+        let message = match header.kind {
+            HELLO => Self::Hello(Greeting::decode(body)?),
+            ACCEPT => Self::Accept(Greeting::decode(body)?),
+            REJECT => Self::Reject(String::from_utf8_lossy(body).into_owned()),
+            READY if body.is_empty() => Self::Ready,
+            _ => return Err(Malformed::Body),
+        };
+        Ok(Some((message, size_of::<Header>() + length)))
+    }
+}
+
+impl Greeting {
+    fn encode(&self) -> Vec<u8> {
+        let QueueAddress {
+            gid,
+            gid_index,
+            lid,
+            queue_pair,
+            first_packet,
+            mtu,
+            reads_served,
+        } = self.address;
+        let address = Address {
+            gid: gid.0,
+            queue_pair: queue_pair.into(),
+            first_packet: first_packet.into(),
+            lid: lid.into(),
+            gid_index,
+            mtu: mtu as u8,
+            reads_served,
+        };
+        [address.as_bytes(), &self.data].concat()
+    }
+
+    fn decode(body: &[u8]) -> Result<Self, Malformed> {
+        let (raw, data) = Address::ref_from_prefix(body).map_err(|_| Malformed::Body)?;
+        if (raw.queue_pair.get() | raw.first_packet.get()) >> 24 != 0 {
+            return Err(Malformed::Body);
+        }
+        let address = QueueAddress {
+            gid: Gid(raw.gid),
+            gid_index: raw.gid_index,
+            lid: raw.lid.get(),
+            queue_pair: raw.queue_pair.get(),
+            first_packet: raw.first_packet.get(),
+            mtu: Mtu::from_code(raw.mtu.into()),
+            reads_served: raw.reads_served,
+        };
+        Ok(Self {
+            address,
+            data: data.into(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const GOLDEN_HELLO: &[u8] = b"RDMK\x01\x01\x1f\x00\
+        \x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\x07\
+        \x56\x34\x12\x00\xef\xcd\xab\x00\x02\x01\x03\x05\x10hi";
+
+    #[test]
+    fn a_hello_matches_its_golden_bytes_and_may_arrive_in_pieces() {
+        let address = QueueAddress {
+            gid: Gid([7; 16]),
+            gid_index: 3,
+            lid: 0x102,
+            queue_pair: 0x12_3456,
+            first_packet: 0xab_cdef,
+            mtu: Mtu::Bytes4096,
+            reads_served: 16,
+        };
+        let hello = Message::Hello(Greeting {
+            address,
+            data: b"hi".into(),
+        });
+        assert_eq!(hello.encode(), GOLDEN_HELLO);
+        for cut in 0..GOLDEN_HELLO.len() {
+            assert_eq!(Message::decode(&GOLDEN_HELLO[..cut]), Ok(None));
+        }
+        assert_eq!(
+            Message::decode(GOLDEN_HELLO),
+            Ok(Some((hello, GOLDEN_HELLO.len())))
+        );
+    }
+
+    #[test]
+    fn strangers_are_told_apart_from_their_first_bytes() {
+        assert_eq!(Message::decode(b"G"), Err(Malformed::Magic));
+        assert_eq!(
+            Message::decode(b"RDMK\x02\x01\x00\x00"),
+            Err(Malformed::Version(2))
+        );
+        assert_eq!(
+            Message::decode(b"RDMK\x01\x01\xff\xff"),
+            Err(Malformed::Body)
+        );
+        assert_eq!(
+            Message::decode(b"RDMK\x02\x03\x02\x00no"),
+            Ok(Some((Message::Reject("no".into()), 10)))
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn a_damaged_message_never_claims_more_bytes_than_arrived(index in 0..GOLDEN_HELLO.len(), byte: u8, extra: Vec<u8>) {
+            let mut bytes = [GOLDEN_HELLO, &extra].concat();
+            bytes[index] = byte;
+            if let Ok(Some((_, used))) = Message::decode(&bytes) {
+                prop_assert!(used <= bytes.len().min(MAX_MESSAGE));
+            }
+        }
+    }
+}

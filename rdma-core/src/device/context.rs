@@ -1,0 +1,305 @@
+//! The raw device list and context, and the error conventions of verbs.
+
+#![allow(unsafe_code, reason = "calls verbs")]
+
+use std::ffi::{CStr, c_int};
+use std::io;
+use std::ptr::NonNull;
+
+use rdma_sys_gen::{self as sys, MissingSymbol, Verbs};
+use rustix::io::Errno;
+
+use super::{Gid, GidEntry, GidKind, Port};
+use crate::{Error, NoDevice, Result};
+
+/// What a device can do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "ibv_device_attr")]
+pub struct Limits {
+    /// How many ports it has.
+    pub ports: u8,
+    /// The deepest send or receive queue.
+    pub max_queue_depth: u32,
+    /// The largest completion queue.
+    pub max_completions: u32,
+    /// How many reads one queue pair can have in flight.
+    pub max_reads_issued: u8,
+    /// How many of a peer's reads one queue pair can serve at once.
+    pub max_reads_served: u8,
+    /// Whether it has type 2 memory windows, which make grants cheap.
+    pub memory_windows: bool,
+}
+
+impl Limits {
+    fn from_raw(raw: &sys::ibv_device_attr) -> Self {
+        let type_2_windows =
+            sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        Self {
+            ports: raw.phys_port_cnt,
+            max_queue_depth: raw.max_qp_wr.try_into().unwrap_or(0),
+            max_completions: raw.max_cqe.try_into().unwrap_or(0),
+            max_reads_issued: raw.max_qp_init_rd_atom.clamp(0, 128) as u8,
+            max_reads_served: raw.max_qp_rd_atom.clamp(0, 128) as u8,
+            memory_windows: raw.device_cap_flags & type_2_windows != 0,
+        }
+    }
+}
+
+/// The devices of one library; never empty.
+pub(super) struct DeviceList {
+    verbs: &'static Verbs,
+    raw: NonNull<*mut sys::ibv_device>,
+    count: usize,
+}
+
+impl DeviceList {
+    pub(super) fn new(verbs: &'static Verbs) -> Result<Self> {
+        let mut count = 0;
+        // SAFETY: the argument points to a live integer.
+        let raw = match created("libibverbs", "ibv_get_device_list", unsafe {
+            verbs.ibv_get_device_list(&mut count)
+        }) {
+            Err(Error::Verb { cause, .. })
+                if Errno::from_io_error(&cause) == Some(Errno::NOSYS) =>
+            {
+                return Err(NoDevice::NoKernelSupport.into());
+            }
+            other => other?,
+        };
+        let list = Self {
+            verbs,
+            raw,
+            count: count.try_into().unwrap_or(0),
+        };
+        if list.count == 0 {
+            return Err(NoDevice::NoneInstalled.into());
+        }
+        Ok(list)
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.devices().map(|(name, _)| name).collect()
+    }
+
+    pub(super) fn open(&self, wanted: &str) -> Option<Result<Context>> {
+        let (name, device) = self.devices().find(|(name, _)| name == wanted)?;
+        // SAFETY: the device belongs to this list.
+        Some(unsafe { Context::open(self.verbs, name, device) })
+    }
+
+    fn devices(&self) -> impl Iterator<Item = (String, *mut sys::ibv_device)> {
+        // SAFETY: the list holds `count` devices until it is freed.
+        let devices = unsafe { std::slice::from_raw_parts(self.raw.as_ptr(), self.count) };
+        devices.iter().filter_map(|&device| {
+            // SAFETY: the device is live, and its name is null or a C string that it owns.
+            let name = unsafe {
+                let name = self
+                    .verbs
+                    .ibv_get_device_name(device)
+                    .ok()
+                    .filter(|name| !name.is_null())?;
+                CStr::from_ptr(name)
+            };
+            Some((name.to_string_lossy().into_owned(), device))
+        })
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: the list is freed once, and contexts opened from it stay valid.
+        let _ = unsafe { self.verbs.ibv_free_device_list(self.raw.as_ptr()) };
+    }
+}
+
+/// An open device and the library that it came from.
+pub(crate) struct Context {
+    verbs: &'static Verbs,
+    raw: NonNull<sys::ibv_context>,
+    name: String,
+    limits: Limits,
+}
+
+// SAFETY: verbs may be called on a context from any thread.
+unsafe impl Send for Context {}
+// SAFETY: as above; providers lock what they share.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// # Safety
+    /// `device` must be in a live list of `verbs`.
+    unsafe fn open(
+        verbs: &'static Verbs,
+        name: String,
+        device: *mut sys::ibv_device,
+    ) -> Result<Self> {
+        // SAFETY: neither call has a precondition. The second fails harmlessly if other code has
+        // registered memory already.
+        unsafe {
+            if verbs
+                .ibv_is_fork_initialized()
+                .unwrap_or(sys::IBV_FORK_DISABLED)
+                == sys::IBV_FORK_DISABLED
+            {
+                let _ = verbs.ibv_fork_init();
+            }
+        }
+        // SAFETY: the caller passes a live device.
+        let raw = created(&name, "ibv_open_device", unsafe {
+            verbs.ibv_open_device(device)
+        })?;
+        let mut attributes = sys::ibv_device_attr::default();
+        // SAFETY: the context is open.
+        let queried = unsafe { verbs.ibv_query_device(raw.as_ptr(), &mut attributes) };
+        let context = Self {
+            verbs,
+            raw,
+            name,
+            limits: Limits::from_raw(&attributes),
+        };
+        context.check("ibv_query_device", queried)?;
+        Ok(context)
+    }
+
+    pub(crate) fn verbs(&self) -> &'static Verbs {
+        self.verbs
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut sys::ibv_context {
+        self.raw.as_ptr()
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub(super) fn port(&self, number: u8) -> Result<Port> {
+        let mut attributes = sys::ibv_port_attr::default();
+        // SAFETY: the context is open.
+        self.check("ibv_query_port", unsafe {
+            self.verbs
+                .query_port(self.as_raw(), number, &mut attributes)
+        })?;
+        Ok(Port::from_raw(number, &attributes))
+    }
+
+    /// Scans every slot that an 8-bit index can name, because tables have holes.
+    pub(super) fn gids(&self, port: &Port) -> Result<Vec<GidEntry>> {
+        let slots = (0..=u8::MAX).take(port.gid_slots as usize);
+        slots
+            .filter_map(|index| self.gid(port.number, index).transpose())
+            .collect()
+    }
+
+    fn gid(&self, port: u8, index: u8) -> Result<Option<GidEntry>> {
+        let mut entry = sys::ibv_gid_entry::default();
+        // SAFETY: the context is open.
+        let kind = match unsafe {
+            self.verbs
+                .query_gid_ex(self.as_raw(), port.into(), index.into(), &mut entry)
+        } {
+            Ok(code) if code == Errno::NODATA.raw_os_error() => return Ok(None),
+            Ok(0) => match entry.gid_type {
+                sys::IBV_GID_TYPE_IB => GidKind::InfiniBand,
+                sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+                sys::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+                _ => GidKind::Unknown,
+            },
+            _ => {
+                // SAFETY: the context is open.
+                let queried = unsafe {
+                    self.verbs
+                        .ibv_query_gid(self.as_raw(), port, index.into(), &mut entry.gid)
+                };
+                self.check("ibv_query_gid", queried)?;
+                GidKind::Unknown
+            }
+        };
+        // SAFETY: both members of the union are plain bytes.
+        let gid = Gid(unsafe { entry.gid.raw });
+        // An unused slot is all zeros, or on InfiniBand the bare subnet prefix.
+        Ok((gid.0[8..] != [0; 8]).then_some(GidEntry { index, gid, kind }))
+    }
+
+    /// For a verb that returns null and sets `errno`. Call it before anything can change `errno`.
+    pub(crate) fn created<T>(
+        &self,
+        verb: &'static str,
+        result: Result<*mut T, MissingSymbol>,
+    ) -> Result<NonNull<T>> {
+        created(&self.name, verb, result)
+    }
+
+    /// For a verb that returns 0, an error number, or -1 with `errno` set.
+    #[inline]
+    pub(crate) fn check(
+        &self,
+        verb: &'static str,
+        result: Result<c_int, MissingSymbol>,
+    ) -> Result<()> {
+        match result {
+            Ok(0) => Ok(()),
+            Ok(-1) => Err(failure(&self.name, verb, io::Error::last_os_error())),
+            Ok(code) => Err(failure(
+                &self.name,
+                verb,
+                io::Error::from_raw_os_error(code.saturating_abs()),
+            )),
+            Err(missing) => Err(unsupported(&self.name, missing.0)),
+        }
+    }
+
+    /// For a verb that destroys: tells whether it did. If not, the caller leaks what it guards.
+    pub(crate) fn destroyed(
+        &self,
+        verb: &'static str,
+        result: Result<c_int, MissingSymbol>,
+    ) -> bool {
+        self.check(verb, result)
+            .inspect_err(|error| tracing::error!(%error, "a device object is leaked"))
+            .is_ok()
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every child holds this context, so none is left.
+        self.destroyed("ibv_close_device", unsafe {
+            self.verbs.ibv_close_device(self.as_raw())
+        });
+    }
+}
+
+fn created<T>(
+    device: &str,
+    verb: &'static str,
+    result: Result<*mut T, MissingSymbol>,
+) -> Result<NonNull<T>> {
+    let raw = result.map_err(|missing| unsupported(device, missing.0))?;
+    NonNull::new(raw).ok_or_else(|| failure(device, verb, io::Error::last_os_error()))
+}
+
+#[cold]
+fn failure(device: &str, verb: &'static str, cause: io::Error) -> Error {
+    match Errno::from_io_error(&cause) {
+        Some(Errno::OPNOTSUPP) => unsupported(device, verb),
+        _ => Error::Verb {
+            verb,
+            device: device.into(),
+            cause,
+        },
+    }
+}
+
+#[cold]
+fn unsupported(device: &str, what: &'static str) -> Error {
+    Error::Unsupported {
+        device: device.into(),
+        what,
+    }
+}

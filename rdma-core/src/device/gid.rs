@@ -1,0 +1,132 @@
+//! Global identifiers, and the choice of the one that reaches a peer.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+/// A port's 128-bit address. On RoCE it is an IP address.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[doc(alias = "ibv_gid")]
+pub struct Gid(pub [u8; 16]);
+
+/// The protocol that a GID is used with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GidKind {
+    /// Native InfiniBand.
+    InfiniBand,
+    /// RoCE in Ethernet frames, which no router passes.
+    RoceV1,
+    /// RoCE in UDP.
+    RoceV2,
+    /// The library or device does not say.
+    Unknown,
+}
+
+/// One filled slot of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GidEntry {
+    /// The slot.
+    pub index: u8,
+    /// The address in it.
+    pub gid: Gid,
+    /// Its protocol.
+    pub kind: GidKind,
+}
+
+/// What is known of the way to a peer.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Route {
+    /// Our address on an IP connection to it.
+    pub(crate) local_ip: Option<IpAddr>,
+    /// The GID that it chose, if it chose first.
+    pub(crate) peer: Option<Gid>,
+}
+
+impl Gid {
+    fn ip(self) -> IpAddr {
+        Ipv6Addr::from(self.0).to_canonical()
+    }
+
+    fn is_link_local(self) -> bool {
+        match self.ip() {
+            IpAddr::V4(ip) => ip.is_link_local(),
+            IpAddr::V6(ip) => ip.is_unicast_link_local(),
+        }
+    }
+}
+
+pub(super) fn choose(table: &[GidEntry], route: Route) -> Option<GidEntry> {
+    table.iter().copied().max_by_key(|entry| {
+        let ip = entry.gid.ip();
+        (
+            route
+                .peer
+                .is_none_or(|peer| peer.ip().is_ipv4() == ip.is_ipv4()),
+            route
+                .local_ip
+                .is_some_and(|local| local.to_canonical() == ip),
+            entry.kind == GidKind::RoceV2,
+            !entry.gid.is_link_local(),
+            ip.is_ipv4(),
+            Reverse(entry.index),
+        )
+    })
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Ipv6Addr::from(self.0).fmt(f)
+    }
+}
+
+impl fmt::Debug for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Gid({self})")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gid(text: &str) -> Gid {
+        Gid(text.parse::<Ipv6Addr>().unwrap().octets())
+    }
+
+    fn chosen(local_ip: Option<&str>, peer: Option<&str>) -> u8 {
+        let table = [
+            (0, "fe80::1", GidKind::RoceV2),
+            (4, "::ffff:10.0.0.1", GidKind::RoceV1),
+            (5, "::ffff:10.0.0.1", GidKind::RoceV2),
+            (6, "fd00::1", GidKind::RoceV2),
+            (7, "::ffff:10.9.0.1", GidKind::RoceV2),
+        ]
+        .map(|(index, text, kind)| GidEntry {
+            index,
+            gid: gid(text),
+            kind,
+        });
+        let route = Route {
+            local_ip: local_ip.map(|ip| ip.parse().unwrap()),
+            peer: peer.map(gid),
+        };
+        choose(&table, route).unwrap().index
+    }
+
+    #[test]
+    fn the_gid_on_the_route_to_the_peer_wins() {
+        assert_eq!(chosen(Some("10.9.0.1"), None), 7);
+        assert_eq!(chosen(Some("::ffff:10.9.0.1"), None), 7);
+        assert_eq!(chosen(Some("fd00::1"), None), 6);
+    }
+
+    #[test]
+    fn off_the_route_a_routable_gid_of_the_peers_family_wins() {
+        assert_eq!(chosen(None, None), 5);
+        assert_eq!(chosen(Some("127.0.0.1"), None), 5);
+        assert_eq!(chosen(Some("10.9.0.1"), Some("fd00::2")), 6);
+    }
+}

@@ -1,0 +1,125 @@
+//! Finding, opening and querying a device.
+
+mod context;
+mod gid;
+mod port;
+mod select;
+
+use std::fmt;
+use std::sync::Arc;
+
+use rdma_sys_gen as sys;
+
+pub(crate) use context::Context;
+pub use context::Limits;
+pub use gid::{Gid, GidEntry, GidKind};
+pub use port::{LinkLayer, Mtu, Port, PortState};
+use select::Selector;
+
+use crate::{Error, Result};
+
+/// An open device, with the port that its queue pairs use. Clones share it.
+#[derive(Clone)]
+#[doc(alias = "ibv_context")]
+pub struct Device {
+    context: Arc<Context>,
+    port: u8,
+    gid_index: Option<u8>,
+}
+
+impl Device {
+    /// Opens the device that `RDMA_DEVICE` names, or else the fastest active port.
+    ///
+    /// With the `soft` feature, a machine that has no device at all gets `soft0`.
+    pub fn open_default() -> Result<Self> {
+        match std::env::var_os("RDMA_DEVICE").filter(|value| !value.is_empty()) {
+            Some(value) => Self::open(&value.to_string_lossy()),
+            None => select::best(),
+        }
+    }
+
+    /// Opens `NAME[:PORT[:GID_INDEX]]`, such as `mlx5_0` or `rxe0:1:2`.
+    ///
+    /// With no port, the fastest active one is used. With no index, each connection picks the GID
+    /// that reaches its peer.
+    #[doc(alias = "ibv_open_device")]
+    pub fn open(selector: &str) -> Result<Self> {
+        Selector::parse(selector)?.open()
+    }
+
+    /// The names that [`open`](Self::open) accepts on this machine.
+    #[doc(alias = "ibv_get_device_list")]
+    pub fn names() -> Result<Vec<String>> {
+        select::names()
+    }
+
+    /// The device's name, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        self.context.name()
+    }
+
+    /// What the device can do.
+    #[doc(alias = "ibv_query_device")]
+    pub fn limits(&self) -> &Limits {
+        self.context.limits()
+    }
+
+    /// The present state of the chosen port.
+    #[doc(alias = "ibv_query_port")]
+    pub fn port(&self) -> Result<Port> {
+        self.context.port(self.port)
+    }
+
+    /// The filled entries of the chosen port's GID table.
+    #[doc(alias = "ibv_query_gid_ex")]
+    pub fn gids(&self) -> Result<Vec<GidEntry>> {
+        self.context.gids(&self.port()?)
+    }
+
+    /// The raw context, valid while any handle of this device lives.
+    pub fn as_raw(&self) -> *mut sys::ibv_context {
+        self.context.as_raw()
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub(crate) fn port_number(&self) -> u8 {
+        self.port
+    }
+
+    /// Looks the table up afresh, because entries move when addresses come and go.
+    pub(crate) fn choose_gid(&self, route: gid::Route) -> Result<GidEntry> {
+        let table = self.gids()?;
+        match self.gid_index {
+            Some(index) => table
+                .into_iter()
+                .find(|entry| entry.index == index)
+                .ok_or_else(|| {
+                    Error::InvalidInput(format!(
+                        "{self} has no GID at index {index}; leave the index out to have one chosen"
+                    ))
+                }),
+            None => gid::choose(&table, route).ok_or_else(|| {
+                Error::InvalidInput(format!(
+                    "{self} has no GID; give its network interface an address"
+                ))
+            }),
+        }
+    }
+}
+
+pub(crate) use gid::Route;
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} port {}", self.name(), self.port)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

@@ -1,0 +1,157 @@
+//! The contract between something that needs polling and the loop that polls it.
+
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use crate::Result;
+pub use crate::wait::deadline_after;
+
+/// Something that makes progress when polled, and can say when to poll it again.
+pub trait Drive {
+    /// Does a bounded amount of work without blocking, and tells whether there was any.
+    fn progress(&self) -> Result<bool>;
+
+    /// Acknowledges old events and asks for a new one. From then on, new work makes
+    /// [`descriptor`](Self::descriptor) readable or wakes `waker`. Work that came earlier does
+    /// neither, so call [`progress`](Self::progress) once more before sleeping.
+    fn arm(&self, waker: &Waker) -> Result<()>;
+
+    /// The descriptor to sleep on. It is the same for the value's whole life.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// When `progress` is due even if nothing happens.
+    fn next_deadline(&self) -> Option<Instant>;
+
+    /// How long to keep polling after the last work, before sleeping.
+    fn spin_time(&self) -> Duration;
+}
+
+impl<P: Deref<Target: Drive>> Drive for P {
+    fn progress(&self) -> Result<bool> {
+        (**self).progress()
+    }
+
+    fn arm(&self, waker: &Waker) -> Result<()> {
+        (**self).arm(waker)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        (**self).descriptor()
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        (**self).next_deadline()
+    }
+
+    fn spin_time(&self) -> Duration {
+        (**self).spin_time()
+    }
+}
+
+/// What a loop should do after one [`Pacer::turn`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turn {
+    /// There was work, which may have woken tasks. Take another turn.
+    Worked,
+    /// There was none, but it is too early to sleep. Take another turn.
+    Idle,
+    /// Sleep until the descriptor is readable, the waker is woken or this deadline passes.
+    Sleep(Option<Instant>),
+}
+
+/// The policy of every loop: poll, spin briefly, arm, poll again, sleep.
+#[derive(Debug, Default)]
+pub struct Pacer {
+    idle_turns: u32,
+    idle_since: Option<Instant>,
+}
+
+impl Pacer {
+    /// Reading the clock costs as much as an idle turn, and would delay the next message.
+    const TURNS_PER_CLOCK_READ: u32 = 64;
+
+    /// Polls `target` once, and arms it if it has been idle for its spin time.
+    #[inline]
+    pub fn turn(&mut self, target: &impl Drive, waker: &Waker) -> Result<Turn> {
+        if !target.progress()? {
+            if self.keeps_spinning(target.spin_time()) {
+                return Ok(Turn::Idle);
+            }
+            target.arm(waker)?;
+            if !target.progress()? {
+                return Ok(Turn::Sleep(target.next_deadline()));
+            }
+        }
+        *self = Self::default();
+        Ok(Turn::Worked)
+    }
+
+    #[inline]
+    fn keeps_spinning(&mut self, spin_time: Duration) -> bool {
+        if spin_time.is_zero() {
+            return false;
+        }
+        if self.idle_turns < Self::TURNS_PER_CLOCK_READ {
+            self.idle_turns += 1;
+            return true;
+        }
+        let now = Instant::now();
+        let spinning = now - *self.idle_since.get_or_insert(now) < spin_time;
+        // Once the time is up the count stays, so a wake-up with no work goes back to sleep.
+        if spinning {
+            self.idle_turns = 0;
+        }
+        spinning
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    /// Has work exactly when it lands between the empty poll and arming.
+    struct LateWork {
+        lands_while_arming: Cell<bool>,
+        has_work: Cell<bool>,
+        descriptor: std::io::Stdin,
+    }
+
+    impl Drive for LateWork {
+        fn progress(&self) -> Result<bool> {
+            Ok(self.has_work.take())
+        }
+        fn arm(&self, _: &Waker) -> Result<()> {
+            self.has_work.set(self.lands_while_arming.take());
+            Ok(())
+        }
+        fn descriptor(&self) -> BorrowedFd<'_> {
+            self.descriptor.as_fd()
+        }
+        fn next_deadline(&self) -> Option<Instant> {
+            None
+        }
+        fn spin_time(&self) -> Duration {
+            Duration::ZERO
+        }
+    }
+
+    #[test]
+    fn work_that_lands_before_arming_is_not_slept_through() {
+        let target = LateWork {
+            lands_while_arming: true.into(),
+            has_work: false.into(),
+            descriptor: std::io::stdin(),
+        };
+        let mut pacer = Pacer::default();
+        assert_eq!(pacer.turn(&target, Waker::noop()).unwrap(), Turn::Worked);
+        assert_eq!(
+            pacer.turn(&target, Waker::noop()).unwrap(),
+            Turn::Sleep(None)
+        );
+    }
+}

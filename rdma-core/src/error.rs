@@ -1,0 +1,209 @@
+//! What went wrong, and what to do about it.
+
+use std::net::SocketAddr;
+use std::{fmt, io};
+
+use crate::Status;
+
+/// The result of a verb.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure of this crate.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No usable device was found.
+    #[error(transparent)]
+    NoDevice(#[from] NoDevice),
+    /// An argument was refused before it reached the device.
+    #[error("{0}")]
+    InvalidInput(String),
+    /// The device or its library lacks a capability.
+    #[error("{device} does not support {what}")]
+    Unsupported {
+        /// The device's name.
+        device: String,
+        /// The capability or verb.
+        what: &'static str,
+    },
+    /// The device refused a verb.
+    #[error("{verb} failed on {device}: {cause}")]
+    Verb {
+        /// The C name of the verb.
+        verb: &'static str,
+        /// The device's name.
+        device: String,
+        /// The error number that it gave.
+        cause: io::Error,
+    },
+    /// A registration would pass `RLIMIT_MEMLOCK`.
+    #[error(
+        "cannot register {} on {device}: the locked-memory limit is {} and {} are in use; \
+         raise it with `ulimit -l` or register less",
+        Size(*requested), Size(*limit), Size(*in_use)
+    )]
+    LockedMemory {
+        /// The device's name.
+        device: String,
+        /// The bytes asked for.
+        requested: usize,
+        /// The process's limit in bytes.
+        limit: usize,
+        /// The bytes that this library has registered in this process.
+        in_use: usize,
+    },
+    /// Every slot of the queue is taken.
+    #[error("the work queue is full; poll its completion queue, then post again")]
+    QueueFull,
+    /// The completion queue has no room to reserve for another queue pair.
+    #[error(
+        "a queue pair needs {needed} completion entries and {free} are free; \
+         use a larger completion queue or smaller depths"
+    )]
+    CompletionQueueFull {
+        /// The queue pair's send and receive depths together.
+        needed: u32,
+        /// The entries not yet reserved.
+        free: u32,
+    },
+    /// A work request completed with an error.
+    #[error(transparent)]
+    Completion(#[from] Status),
+    /// The device would not revoke a grant, so its memory is never used again.
+    #[error("a grant could not be revoked, so its memory is quarantined")]
+    Quarantined,
+    /// The peer does not follow the handshake.
+    #[error("the handshake with {peer} failed: {reason}")]
+    Handshake {
+        /// The peer's TCP address.
+        peer: SocketAddr,
+        /// What it did.
+        reason: String,
+    },
+    /// The peer declined the connection.
+    #[error("{peer} refused the connection: {reason}")]
+    Rejected {
+        /// The peer's TCP address.
+        peer: SocketAddr,
+        /// The reason that it gave.
+        reason: String,
+    },
+    /// A wait reached its time limit.
+    #[error("timed out waiting for {0}")]
+    TimedOut(&'static str),
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    Io {
+        /// What was tried.
+        action: String,
+        /// The system's error.
+        cause: io::Error,
+    },
+}
+
+/// Why no device could be chosen.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum NoDevice {
+    /// `libibverbs` is not installed.
+    #[error("{0}; install libibverbs and its providers, or enable the `soft` feature")]
+    NoLibrary(rdma_sys_gen::LoadError),
+    /// The library is there, but the kernel has no RDMA subsystem.
+    #[error("the kernel has no RDMA support; load `ib_uverbs`, or enable the `soft` feature")]
+    NoKernelSupport,
+    /// RDMA works, but there is no device.
+    #[error("there is no RDMA device; add a Soft-RoCE one, or enable the `soft` feature")]
+    NoneInstalled,
+    /// The named device is absent.
+    #[error("there is no RDMA device named `{name}`: {detail}")]
+    NotFound {
+        /// The name asked for.
+        name: String,
+        /// The devices that exist, or why there are none.
+        detail: String,
+    },
+    /// Devices exist, but no port can carry traffic.
+    #[error("no RDMA port is usable: {0}")]
+    NoActivePort(String),
+}
+
+impl Error {
+    /// Wraps a system error with what was being tried, as in "cannot `action`".
+    pub fn io(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
+        Self::Io {
+            action: action.into(),
+            cause: cause.into(),
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind;
+        let kind = match &error {
+            Error::NoDevice(_) => ErrorKind::NotFound,
+            Error::InvalidInput(_) => ErrorKind::InvalidInput,
+            Error::Unsupported { .. } => ErrorKind::Unsupported,
+            Error::Verb { cause, .. } | Error::Io { cause, .. } => cause.kind(),
+            Error::LockedMemory { .. } => ErrorKind::OutOfMemory,
+            Error::QueueFull => ErrorKind::WouldBlock,
+            Error::CompletionQueueFull { .. } => ErrorKind::QuotaExceeded,
+            Error::Completion(_) => ErrorKind::ConnectionAborted,
+            Error::Quarantined => ErrorKind::Other,
+            Error::Handshake { .. } => ErrorKind::InvalidData,
+            Error::Rejected { .. } => ErrorKind::ConnectionRefused,
+            Error::TimedOut(_) => ErrorKind::TimedOut,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// A refusal that gives back what the call had taken.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+pub struct Refused<T> {
+    /// Why the call was refused.
+    pub error: Error,
+    /// What the device never got.
+    pub returned: T,
+}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
+    }
+}
+
+/// A byte count in the largest unit that holds it exactly.
+struct Size(usize);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (shift, unit) = [(30, "GiB"), (20, "MiB"), (10, "KiB")]
+            .into_iter()
+            .find(|&(shift, _)| self.0 != 0 && self.0.trailing_zeros() >= shift)
+            .unwrap_or((0, "bytes"));
+        write!(f, "{} {unit}", self.0 >> shift)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_locked_memory_error_names_request_limit_and_remedy() {
+        let error = Error::LockedMemory {
+            device: "mlx5_0".into(),
+            requested: 256 << 20,
+            limit: 8 << 20,
+            in_use: 4100 << 10,
+        };
+        assert_eq!(
+            error.to_string(),
+            "cannot register 256 MiB on mlx5_0: the locked-memory limit is 8 MiB and 4100 KiB \
+             are in use; raise it with `ulimit -l` or register less"
+        );
+        assert_eq!(io::Error::from(error).kind(), io::ErrorKind::OutOfMemory);
+    }
+}

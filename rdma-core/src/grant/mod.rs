@@ -1,0 +1,102 @@
+//! Memory that a peer can reach, for one range and one set of rights.
+
+mod exposed;
+mod issue;
+mod remote;
+mod windows;
+
+use std::sync::Arc;
+
+use exposed::Exposed;
+pub use remote::{RemoteRegion, Rights};
+pub(crate) use windows::{WindowId, Windows};
+
+use crate::memory::Registration;
+use crate::{Buffer, Result};
+
+/// A buffer that a peer can reach, made by [`QueuePair::grant`](crate::QueuePair::grant).
+///
+/// The bytes can change at any moment, so it lends no slice of them. Offsets are relative to the
+/// buffer's start.
+///
+/// [`QueuePair::revoke`](crate::QueuePair::revoke) gives the buffer back. Dropping the grant also
+/// revokes it, more slowly, and sends the buffer home once the device has confirmed that. A grant
+/// that is dropped before its queue's next completion was polled lasts until that poll.
+#[derive(Debug)]
+#[must_use = "dropping a grant revokes it"]
+pub struct Grant {
+    bytes: Exposed,
+    remote: RemoteRegion,
+    /// `None` only while the grant is being taken apart.
+    held: Option<(Buffer, Key)>,
+}
+
+/// What lets the peer in.
+#[derive(Debug)]
+enum Key {
+    /// An empty range needs none.
+    None,
+    Window(Arc<Windows>, WindowId),
+    Region(Registration),
+}
+
+/// The outcome of [`QueuePair::revoke`](crate::QueuePair::revoke).
+#[derive(Debug)]
+#[must_use]
+pub enum Revocation {
+    /// The peer is locked out.
+    Done(Buffer),
+    /// The buffer comes with a completion of [`Operation::Revoke`](crate::Operation::Revoke).
+    Queued,
+}
+
+impl Grant {
+    /// What the peer needs. Send it on the granting queue pair: that orders it after the grant,
+    /// whereas another channel could overtake it.
+    pub fn remote(&self) -> RemoteRegion {
+        self.remote
+    }
+
+    /// Copies the bytes at `offset` out. A concurrent write by the peer may show in part.
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        self.bytes.copy_out(offset, target)
+    }
+
+    /// Copies `source` in at `offset`. A concurrent read by the peer may see part of it.
+    pub fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+        self.bytes.copy_in(offset, source)
+    }
+
+    /// Loads the word at `offset`, which must be a multiple of 8, with acquire ordering.
+    pub fn load(&self, offset: usize) -> Result<u64> {
+        self.bytes.load(offset)
+    }
+
+    /// Stores the word at `offset`, which must be a multiple of 8, with release ordering.
+    pub fn store(&mut self, offset: usize, value: u64) -> Result<()> {
+        self.bytes.store(offset, value)
+    }
+
+    /// Revokes without the send queue. There is no buffer if it was quarantined, or if it has to
+    /// wait for a bind that is still queued.
+    fn revoke_now(&mut self) -> Option<Buffer> {
+        let (buffer, key) = self.held.take()?;
+        match key {
+            Key::None => Some(buffer),
+            Key::Window(windows, id) => windows.abandon(id, buffer),
+            Key::Region(registration) => {
+                if registration.deregister() {
+                    return Some(buffer);
+                }
+                std::mem::forget(buffer);
+                None
+            }
+        }
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.revoke_now();
+    }
+}

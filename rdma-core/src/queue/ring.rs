@@ -1,0 +1,195 @@
+//! The ring that holds what the device is working on.
+//!
+//! A general queue will not do: items are numbered, can be staged before they are published, and
+//! can be taken back when the device refuses them.
+
+#![allow(unsafe_code, reason = "a lock-free ring")]
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// Counts items from the first one ever pushed, and wraps.
+pub(super) type Sequence = u32;
+
+/// The cells from `tail` up to `head` are initialised and belong to the consumer.
+struct Ring<T> {
+    cells: Box<[UnsafeCell<MaybeUninit<T>>]>,
+    head: AtomicU32,
+    tail: AtomicU32,
+}
+
+// SAFETY: each cell belongs to one side at a time, and items only move between the sides.
+unsafe impl<T: Send> Sync for Ring<T> {}
+
+impl<T> Ring<T> {
+    #[inline]
+    fn cell(&self, sequence: Sequence) -> *mut T {
+        self.cells[sequence as usize & (self.cells.len() - 1)]
+            .get()
+            .cast()
+    }
+}
+
+impl<T> Drop for Ring<T> {
+    fn drop(&mut self) {
+        let (tail, head) = (*self.tail.get_mut(), *self.head.get_mut());
+        for offset in 0..head.wrapping_sub(tail) {
+            // SAFETY: the cell is initialised, and both sides are gone.
+            unsafe { self.cell(tail.wrapping_add(offset)).drop_in_place() };
+        }
+    }
+}
+
+pub(super) struct Producer<T> {
+    ring: Arc<Ring<T>>,
+    /// Past the staged items, which the consumer cannot see yet.
+    next: Sequence,
+    depth: u32,
+}
+
+pub(super) struct Consumer<T> {
+    ring: Arc<Ring<T>>,
+    tail: Sequence,
+}
+
+/// A ring for `depth` items. Items still in it are dropped when both sides are.
+pub(super) fn ring<T>(depth: u32) -> (Producer<T>, Consumer<T>) {
+    starting_at(depth, 0)
+}
+
+fn starting_at<T>(depth: u32, first: Sequence) -> (Producer<T>, Consumer<T>) {
+    let cells = (0..depth.next_power_of_two()).map(|_| UnsafeCell::new(MaybeUninit::uninit()));
+    let ring = Arc::new(Ring {
+        cells: cells.collect(),
+        head: first.into(),
+        tail: first.into(),
+    });
+    (
+        Producer {
+            ring: ring.clone(),
+            next: first,
+            depth,
+        },
+        Consumer { ring, tail: first },
+    )
+}
+
+impl<T> Producer<T> {
+    #[inline]
+    pub(super) fn room(&self) -> u32 {
+        // Acquire pairs with `pop`: the consumer has finished reading the cells that it freed.
+        self.depth
+            - self
+                .next
+                .wrapping_sub(self.ring.tail.load(Ordering::Acquire))
+    }
+
+    /// Adds an item that the consumer sees after [`publish`](Self::publish).
+    ///
+    /// # Safety
+    /// There must be [`room`](Self::room).
+    #[inline]
+    pub(super) unsafe fn stage(&mut self, item: T) -> Sequence {
+        let sequence = self.next;
+        // SAFETY: with room, the cell is empty and ours.
+        unsafe { self.ring.cell(sequence).write(item) };
+        self.next = sequence.wrapping_add(1);
+        sequence
+    }
+
+    #[inline]
+    pub(super) fn publish(&mut self) {
+        // Release pairs with `len`: the cells are written before the consumer can count them.
+        self.ring.head.store(self.next, Ordering::Release);
+    }
+
+    /// Takes the newest item back, and publishes those before it.
+    ///
+    /// # Safety
+    /// There must be such an item, and the consumer must never try to pop it.
+    pub(super) unsafe fn retract(&mut self) -> T {
+        self.next = self.next.wrapping_sub(1);
+        self.publish();
+        // SAFETY: the cell is initialised, and the consumer leaves it alone.
+        unsafe { self.ring.cell(self.next).read() }
+    }
+
+    /// Keeps the items from ever being dropped with the ring.
+    pub(super) fn leak(&self) {
+        std::mem::forget(self.ring.clone());
+    }
+}
+
+impl<T> Drop for Producer<T> {
+    fn drop(&mut self) {
+        self.publish();
+    }
+}
+
+impl<T> Consumer<T> {
+    /// How many items are older than `sequence`, if that one is in the ring.
+    #[inline]
+    pub(super) fn position(&self, sequence: Sequence) -> Option<u32> {
+        Some(sequence.wrapping_sub(self.tail)).filter(|&position| position < self.len())
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<T> {
+        if self.len() == 0 {
+            return None;
+        }
+        // SAFETY: the cell is published, and by `retract`'s contract the producer leaves it alone.
+        let item = unsafe { self.ring.cell(self.tail).read() };
+        self.tail = self.tail.wrapping_add(1);
+        self.ring.tail.store(self.tail, Ordering::Release);
+        Some(item)
+    }
+
+    #[inline]
+    fn len(&self) -> u32 {
+        self.ring
+            .head
+            .load(Ordering::Acquire)
+            .wrapping_sub(self.tail)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn it_acts_like_a_bounded_deque_across_the_wrap(depth in 1u32..7, steps in prop::collection::vec(0u8..4, 0..200)) {
+            let live = Arc::new(());
+            let (mut producer, mut consumer) = starting_at(depth, u32::MAX - 9);
+            let mut model = VecDeque::new();
+            for (number, step) in steps.into_iter().enumerate() {
+                match step {
+                    0 | 1 if producer.room() > 0 => {
+                        // SAFETY: there is room.
+                        let sequence = unsafe { producer.stage((number, live.clone())) };
+                        prop_assert_eq!(consumer.position(sequence), None);
+                        producer.publish();
+                        prop_assert_eq!(consumer.position(sequence), Some(model.len() as u32));
+                        model.push_back(number);
+                    }
+                    // SAFETY: the item exists, and the consumer runs on this thread.
+                    2 if !model.is_empty() => prop_assert_eq!(Some(unsafe { producer.retract() }.0), model.pop_back()),
+                    _ => prop_assert_eq!(consumer.pop().map(|item| item.0), model.pop_front()),
+                }
+                prop_assert_eq!(producer.room(), depth - model.len() as u32);
+            }
+            drop(producer);
+            prop_assert_eq!(Arc::strong_count(&live), 1 + model.len());
+            drop(consumer);
+            prop_assert_eq!(Arc::strong_count(&live), 1);
+        }
+    }
+}

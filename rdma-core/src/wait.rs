@@ -1,0 +1,26 @@
+//! Blocking on a descriptor.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use crate::{Error, Result};
+
+/// The moment `timeout` from now. A time-out too long to represent is cut to about a century.
+pub fn deadline_after(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(Duration::from_secs(100 * 365 * 86_400))
+}
+
+/// Sleeps until `descriptor` is readable or `deadline` passes. It may also return early.
+pub(crate) fn until_readable(descriptor: impl AsFd, deadline: Instant) -> Result<()> {
+    let timeout = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
+    match poll(
+        &mut [PollFd::new(&descriptor, PollFlags::IN)],
+        timeout.as_ref(),
+    ) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(Error::io("wait on a descriptor", errno)),
+    }
+}
