@@ -42,7 +42,7 @@ pub use device::{Device, Gid, GidEntry, GidKind, Limits, LinkLayer, Mtu, Port, P
 pub use domain::ProtectionDomain;
 pub use error::{Error, NoDevice, Refused, Result};
 pub use grant::{Grant, RemoteRegion, Revocation, Rights};
-pub use memory::{Block, Buffer, Home};
+pub use memory::{Block, Buffer, Home, registered_bytes};
 pub use queue::{
     Batch, Completion, CompletionChannel, CompletionQueue, Completions, Operation, QueueAddress,
     QueuePair, QueuePairBuilder, Status, Work,

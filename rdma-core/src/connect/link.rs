@@ -56,6 +56,11 @@ impl Link {
         &self.peer_data
     }
 
+    /// The state as of the last [`check`](Self::check).
+    pub fn state(&self) -> LinkState {
+        self.state
+    }
+
     /// Looks for news without blocking. There is some whenever the descriptor is readable.
     pub fn check(&mut self) -> LinkState {
         while self.state != LinkState::Closed {

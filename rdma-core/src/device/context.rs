@@ -29,10 +29,14 @@ pub struct Limits {
     pub max_reads_served: u8,
     /// Whether it has type 2 memory windows, which make grants cheap.
     pub memory_windows: bool,
+    /// Whether a window's key reaches only the window. Soft-RoCE checks an access against the
+    /// region behind the window instead, so its windows are not used unless asked for.
+    pub windows_are_bounded: bool,
 }
 
 impl Limits {
     fn from_raw(raw: &sys::ibv_device_attr) -> Self {
+        const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
         let type_2_windows =
             sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         Self {
@@ -42,6 +46,7 @@ impl Limits {
             max_reads_issued: raw.max_qp_init_rd_atom.clamp(0, 128) as u8,
             max_reads_served: raw.max_qp_rd_atom.clamp(0, 128) as u8,
             memory_windows: raw.device_cap_flags & type_2_windows != 0,
+            windows_are_bounded: raw.vendor_id != SOFT_ROCE_VENDOR,
         }
     }
 }

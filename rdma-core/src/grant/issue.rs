@@ -17,7 +17,7 @@ const MAX_WINDOW_BYTES: usize = 1 << 31;
 impl QueuePair {
     /// Lets the peer reach the buffer's present length, and nothing around it.
     ///
-    /// On a device with memory windows this takes a send slot, and the key works on this
+    /// With memory windows this takes a send slot, and the key works on this
     /// connection only. Otherwise the range is registered again, which counts against the
     /// locked-memory limit, and the key works on every connection of the domain.
     #[doc(alias = "ibv_bind_mw")]

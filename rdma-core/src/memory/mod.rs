@@ -7,3 +7,4 @@ mod registration;
 pub use block::{Block, Home};
 pub use buffer::Buffer;
 pub(crate) use registration::Registration;
+pub use registration::registered_bytes;

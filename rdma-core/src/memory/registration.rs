@@ -11,8 +11,13 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, ProtectionDomain, Result};
 
-/// Only for the locked-memory error: the kernel's own count is not readable on every device.
 static REGISTERED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes that this library has registered in this process, on all devices. They count against
+/// the locked-memory limit, as do the devices' own queues.
+pub fn registered_bytes() -> usize {
+    REGISTERED_BYTES.load(Ordering::Relaxed)
+}
 
 /// A registered range. It does not own the memory, and has no `Drop`: the owner of the memory
 /// calls [`deregister`](Self::deregister), because the answer decides the memory's fate.
@@ -113,7 +118,7 @@ fn explain(error: Error, requested: usize) -> Error {
                 device,
                 requested,
                 limit,
-                in_use: REGISTERED_BYTES.load(Ordering::Relaxed),
+                in_use: registered_bytes(),
             }
         }
         (error, _) => error,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::transition::Retry;
-use crate::{CompletionQueue, Error, Mtu, ProtectionDomain, QueuePair, Result};
+use crate::{CompletionQueue, Error, Limits, Mtu, ProtectionDomain, QueuePair, Result};
 
 /// Configures a [`QueuePair`]. The defaults suit any device.
 #[derive(Clone, Debug)]
@@ -14,7 +14,8 @@ pub struct QueuePairBuilder {
     pub(super) max_inline: u32,
     pub(super) mtu: Mtu,
     pub(super) retry: Retry,
-    pub(super) memory_windows: bool,
+    memory_windows: bool,
+    trust_windows: bool,
     pub(super) user_data: u64,
 }
 
@@ -30,6 +31,7 @@ impl Default for QueuePairBuilder {
                 receiver_not_ready: 7,
             },
             memory_windows: true,
+            trust_windows: false,
             user_data: 0,
         }
     }
@@ -74,12 +76,30 @@ impl QueuePairBuilder {
         self
     }
 
-    /// Whether grants use memory windows where the device has them; true by default.
+    /// Whether grants use memory windows where the device has sound ones; true by default.
     pub fn memory_windows(self, memory_windows: bool) -> Self {
         Self {
             memory_windows,
             ..self
         }
+    }
+
+    /// Uses windows even where they are not [bounded](crate::Limits::windows_are_bounded).
+    ///
+    /// # Safety
+    /// The peer must never reach outside the range of a grant, because the device may let it.
+    #[allow(unsafe_code, reason = "gives up a check that safety rests on")]
+    pub unsafe fn trust_peer_with_windows(self) -> Self {
+        Self {
+            trust_windows: true,
+            ..self
+        }
+    }
+
+    pub(super) fn uses_windows(&self, limits: &Limits) -> bool {
+        self.memory_windows
+            && limits.memory_windows
+            && (limits.windows_are_bounded || self.trust_windows)
     }
 
     /// The number that its completions carry, to tell queue pairs apart; 0 by default.

@@ -64,7 +64,9 @@ pub enum Status {
     #[error("the peer found the request invalid; its receive buffer may be too small")]
     RemoteInvalidRequest,
     /// The peer's device failed while it handled the request.
-    #[error("the peer's device could not complete the request")]
+    #[error(
+        "the peer's device could not complete the request; its receive buffer may be too small"
+    )]
     RemoteOperation,
     /// The peer did not answer.
     #[error("the peer did not answer; it is gone or unreachable")]

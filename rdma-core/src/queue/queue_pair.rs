@@ -215,7 +215,7 @@ impl QueuePair {
     }
 
     pub(crate) fn uses_windows(&self) -> bool {
-        self.settings.memory_windows && self.domain.device().limits().memory_windows
+        self.settings.uses_windows(self.domain.device().limits())
     }
 
     fn number(&self) -> u32 {

@@ -289,6 +289,8 @@ impl SendQueue {
         // SAFETY: the caller found room.
         request.header.wr_id = self.id.with_sequence(unsafe { self.slots.stage(slot) });
         request.header.opcode = opcode;
+        // An earlier invalidation leaves its key here, and rxe refuses a bind that has one.
+        request.header.__bindgen_anon_1.imm_data = 0;
         request.header.send_flags = if signaled { sys::IBV_SEND_SIGNALED } else { 0 };
         // Providers differ on empty ranges, and some take a length of 0 for 2 GiB.
         request.header.num_sge = (range.length > 0).into();
