@@ -1,0 +1,282 @@
+//! A call's life on the server's side: reading a large request, and writing a large reply.
+
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
+
+use rdma_core::{Buffer, RemoteRegion, Result, Work};
+
+use super::connection::Connection;
+use super::memory::{Charge, Loan, Role};
+use super::{Context, Engine, SessionKey};
+use crate::method::MethodId;
+use crate::protocol::{Failure, Slot};
+use crate::session::SessionState;
+use crate::{Cause, Payload};
+
+/// Work for the handlers. Each `Start` gets one [`Engine::answer`], unless its session closes.
+pub(crate) enum Job {
+    Start {
+        session: Rc<SessionState>,
+        slot: Slot,
+        handler: usize,
+        payload: Payload,
+    },
+    Cancel {
+        session: SessionKey,
+        slot: Slot,
+    },
+    Closed {
+        session: SessionKey,
+    },
+}
+
+/// What a handler made of a call.
+pub(crate) type Answer = Result<Payload, (Failure, String)>;
+
+struct Pull {
+    slot: Slot,
+    handler: usize,
+    source: RemoteRegion,
+}
+
+struct Push {
+    slot: Slot,
+    payload: Payload,
+    target: RemoteRegion,
+}
+
+/// The large payloads of one session. Reads and writes complete in the order of their queues here.
+#[derive(Default)]
+pub(super) struct Served {
+    pulls: VecDeque<Pull>,
+    reading: VecDeque<(Pull, Loan)>,
+    /// From the start of the read until the handler has answered.
+    admitted: HashMap<Slot, Charge>,
+    offered: HashMap<Slot, Payload>,
+    pushes: VecDeque<Push>,
+    writing: VecDeque<Option<Loan>>,
+}
+
+impl Served {
+    #[inline]
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.pulls.is_empty() || !self.pushes.is_empty()
+    }
+
+    /// Drops what a slot holds while neither the device nor a handler has it.
+    fn withdraw(&mut self, slot: Slot) -> bool {
+        let waiting = self.pulls.len() + self.pushes.len();
+        self.pulls.retain(|pull| pull.slot != slot);
+        self.pushes.retain(|push| push.slot != slot);
+        self.offered.remove(&slot).is_some() || waiting > self.pulls.len() + self.pushes.len()
+    }
+}
+
+impl Engine {
+    #[inline]
+    pub(crate) fn answer(&mut self, session: SessionKey, slot: Slot, answer: &mut Answer) {
+        self.with_connection(session, |connection, _| connection.answer(slot, answer));
+    }
+}
+
+impl Connection {
+    #[inline]
+    pub(super) fn request_arrived(
+        &mut self,
+        context: &mut Context<'_>,
+        slot: Slot,
+        method: MethodId,
+        payload: &[u8],
+    ) {
+        if let Some(handler) = self.find_handler(context, slot, method) {
+            context.jobs.push_back(Job::Start {
+                session: self.state.clone(),
+                slot,
+                handler,
+                payload: payload.into(),
+            });
+        }
+    }
+
+    pub(super) fn large_request_arrived(
+        &mut self,
+        context: &Context<'_>,
+        slot: Slot,
+        method: MethodId,
+        source: RemoteRegion,
+    ) {
+        if let Some(handler) = self.find_handler(context, slot, method) {
+            self.served.pulls.push_back(Pull {
+                slot,
+                handler,
+                source,
+            });
+        }
+    }
+
+    pub(super) fn sink_arrived(&mut self, slot: Slot, target: RemoteRegion) {
+        let push = self.served.offered.remove(&slot).map(|payload| Push {
+            slot,
+            payload,
+            target,
+        });
+        self.served.pushes.extend(push);
+    }
+
+    /// A read in flight is left to finish: ending the call would let the caller revoke its key.
+    pub(super) fn cancel_arrived(&mut self, context: &mut Context<'_>, slot: Slot) {
+        if self.served.withdraw(slot) {
+            self.answer(slot, &mut cancelled());
+        } else if !self
+            .served
+            .reading
+            .iter()
+            .any(|(pull, _)| pull.slot == slot)
+        {
+            context.jobs.push_back(Job::Cancel {
+                session: self.state.key,
+                slot,
+            });
+        }
+    }
+
+    pub(super) fn read_completed(&mut self, context: &mut Context<'_>, buffer: Buffer) {
+        let Some((Pull { slot, handler, .. }, loan)) = self.served.reading.pop_front() else {
+            return;
+        };
+        if self.protocol.is_cancelled(slot) {
+            return self.answer(slot, &mut cancelled());
+        }
+        self.protocol.pulled(slot);
+        context.jobs.push_back(Job::Start {
+            session: self.state.clone(),
+            slot,
+            handler,
+            payload: loan.deliver(buffer),
+        });
+    }
+
+    pub(super) fn write_completed(&mut self) {
+        self.served.writing.pop_front();
+    }
+
+    /// Starts each waiting transfer that can be started, and tells whether there was one.
+    pub(super) fn advance_transfers(&mut self, context: &Context<'_>) -> Result<bool> {
+        let mut worked = false;
+        while self.queue_pair.send_room() > 0
+            && (self.push_next(context)? || self.pull_next(context)?)
+        {
+            worked = true;
+        }
+        Ok(worked)
+    }
+
+    #[inline]
+    fn find_handler(
+        &mut self,
+        context: &Context<'_>,
+        slot: Slot,
+        method: MethodId,
+    ) -> Option<usize> {
+        let found = context.methods.binary_search(&method).ok();
+        if found.is_none() {
+            self.protocol.fail(slot, Failure::UnknownMethod, "");
+        }
+        found
+    }
+
+    #[inline]
+    fn answer(&mut self, slot: Slot, answer: &mut Answer) {
+        if !self.served.admitted.is_empty() {
+            self.served.admitted.remove(&slot);
+        }
+        let limit = self.protocol.peer_max_payload();
+        match answer {
+            Ok(payload) if payload.len() > limit => {
+                let cause = Cause::TooLarge {
+                    size: payload.len(),
+                    limit,
+                };
+                self.protocol.fail(
+                    slot,
+                    Failure::Handler,
+                    &format!("the reply cannot be sent: {cause}"),
+                );
+            }
+            Ok(payload) if payload.len() <= self.protocol.max_small_payload() => {
+                self.protocol.reply(slot, payload)
+            }
+            Ok(_) if self.protocol.is_cancelled(slot) => {
+                self.protocol.fail(slot, Failure::Cancelled, "")
+            }
+            Ok(payload) => {
+                self.protocol.offer(slot, payload.len());
+                self.served.offered.insert(slot, std::mem::take(payload));
+            }
+            Err((failure, message)) => self.protocol.fail(slot, *failure, message),
+        }
+    }
+
+    fn pull_next(&mut self, context: &Context<'_>) -> Result<bool> {
+        let Some(length) = self
+            .served
+            .pulls
+            .front()
+            .map(|pull| pull.source.length as usize)
+        else {
+            return Ok(false);
+        };
+        let Some(charge) = context.bulk.admit(length) else {
+            return Ok(false);
+        };
+        let Some(lent) = context.bulk.lend(Role::IncomingRequest, length) else {
+            return Ok(false);
+        };
+        let Some(pull) = self.served.pulls.pop_front() else {
+            return Ok(false);
+        };
+        match lent {
+            Ok((buffer, loan)) => {
+                self.queue_pair.post(Work::read(buffer, pull.source))?;
+                self.served.admitted.insert(pull.slot, charge);
+                self.served.reading.push_back((pull, loan));
+            }
+            Err(error) => self
+                .protocol
+                .fail(pull.slot, Failure::Refused, &error.to_string()),
+        }
+        Ok(true)
+    }
+
+    fn push_next(&mut self, context: &Context<'_>) -> Result<bool> {
+        let staged = self
+            .served
+            .pushes
+            .front_mut()
+            .and_then(|push| context.bulk.stage(Role::OutgoingReply, &mut push.payload));
+        let Some(staged) = staged else {
+            return Ok(false);
+        };
+        let Some(Push { slot, target, .. }) = self.served.pushes.pop_front() else {
+            return Ok(false);
+        };
+        match staged {
+            Ok((buffer, loan)) => {
+                self.queue_pair.post(Work::write(buffer, target))?;
+                self.served.writing.push_back(loan);
+                // The frame follows the write on one queue, so it arrives after the bytes.
+                self.protocol.written(slot);
+            }
+            Err(error) => self.protocol.fail(
+                slot,
+                Failure::Handler,
+                &format!("the reply cannot be sent: {error}"),
+            ),
+        }
+        Ok(true)
+    }
+}
+
+pub(crate) fn cancelled() -> Answer {
+    Err((Failure::Cancelled, String::new()))
+}

@@ -1,0 +1,82 @@
+//! How a call fails, and whether its handler may have run.
+
+use std::io;
+use std::sync::Arc;
+
+/// What a handler may fail with. The caller gets its message as [`CallError::Failed`].
+pub type HandlerError = Box<dyn std::error::Error>;
+
+/// Why a call gave no reply. Nothing is ever retried for you.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CallError {
+    /// The request never left this endpoint.
+    #[error("the call was not sent: {0}")]
+    NotSent(Cause),
+    /// The handler may or may not have run.
+    #[error("the outcome of the call is unknown: {0}")]
+    OutcomeUnknown(Cause),
+    /// The server has no handler for the method.
+    #[error("the server has no such method")]
+    UnknownMethod,
+    /// The server could not take the request, and did not run the handler.
+    #[error("the server refused the call: {0}")]
+    Refused(String),
+    /// The handler ran, and returned this error or a reply that could not be delivered.
+    #[error("the call failed on the server: {0}")]
+    Failed(String),
+    /// The handler panicked.
+    #[error("the server's handler panicked")]
+    Panicked,
+}
+
+/// What stopped a call on the caller's side.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The call's time-out passed.
+    #[error("it timed out")]
+    TimedOut,
+    /// The session has ended, for this reason.
+    #[error("the session ended: {0}")]
+    Disconnected(Arc<str>),
+    /// The payload is larger than the receiving side allows.
+    #[error("{size} bytes exceed the peer's payload limit of {limit}")]
+    TooLarge {
+        /// The payload's length.
+        size: usize,
+        /// The peer's limit.
+        limit: usize,
+    },
+    /// Memory for a large payload could not be registered or granted.
+    #[error("{0}")]
+    Memory(Arc<str>),
+}
+
+impl CallError {
+    /// Whether the handler certainly did not run, so that calling again cannot run it twice.
+    pub fn is_safe_to_retry(&self) -> bool {
+        matches!(
+            self,
+            Self::NotSent(_) | Self::UnknownMethod | Self::Refused(_)
+        )
+    }
+}
+
+impl From<CallError> for io::Error {
+    fn from(error: CallError) -> Self {
+        let kind = match &error {
+            CallError::NotSent(cause) | CallError::OutcomeUnknown(cause) => match cause {
+                Cause::TimedOut => io::ErrorKind::TimedOut,
+                Cause::Disconnected(_) => io::ErrorKind::ConnectionAborted,
+                Cause::TooLarge { .. } => io::ErrorKind::InvalidInput,
+                Cause::Memory(_) => io::ErrorKind::OutOfMemory,
+            },
+            CallError::UnknownMethod => io::ErrorKind::Unsupported,
+            CallError::Refused(_) | CallError::Failed(_) | CallError::Panicked => {
+                io::ErrorKind::Other
+            }
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,178 @@
+//! The bytes of a request or a reply.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::Deref;
+
+use rdma_core::{Buffer, ProtectionDomain};
+
+/// Payloads up to this size live in the value itself.
+const INLINE_BYTES: usize = 64;
+/// Bounds what a thread keeps for reuse.
+const MAX_SPARE_BYTES: usize = 64 << 10;
+const MAX_SPARES: usize = 256;
+
+thread_local! {
+    static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Owned bytes, made from a slice, a `Vec` or a [`Buffer`].
+///
+/// A large payload made from a `Buffer` of the endpoint's domain is sent with no copy. Small
+/// payloads reuse their storage, so steady traffic allocates nothing.
+pub struct Payload(Storage);
+
+enum Storage {
+    Inline { len: u8, bytes: [u8; INLINE_BYTES] },
+    Heap(Reused),
+    Registered(Buffer),
+}
+
+struct Reused(Vec<u8>);
+
+impl Drop for Reused {
+    fn drop(&mut self) {
+        if (INLINE_BYTES..=MAX_SPARE_BYTES).contains(&self.0.capacity()) {
+            let _thread_is_exiting = SPARES.try_with(|spares| {
+                let mut spares = spares.borrow_mut();
+                if spares.len() < MAX_SPARES {
+                    spares.push(std::mem::take(&mut self.0));
+                }
+            });
+        }
+    }
+}
+
+impl Payload {
+    /// The bytes as a vector, copied unless they are in one already.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        match &mut self.0 {
+            Storage::Heap(Reused(bytes)) => std::mem::take(bytes),
+            _ => self.to_vec(),
+        }
+    }
+
+    /// Lets go of any storage outside the value.
+    #[inline]
+    pub(crate) fn release(&mut self) {
+        if !matches!(self.0, Storage::Inline { .. }) {
+            *self = Self::default();
+        }
+    }
+
+    pub(crate) fn is_registered_in(&self, domain: &ProtectionDomain) -> bool {
+        matches!(&self.0, Storage::Registered(buffer) if buffer.domain() == domain)
+    }
+
+    pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        match self.0 {
+            Storage::Registered(buffer) => Some(buffer),
+            _ => None,
+        }
+    }
+
+    fn on_heap(bytes: &[u8]) -> Self {
+        let spare = SPARES.try_with(|spares| {
+            spares
+                .borrow_mut()
+                .pop_if(|_| bytes.len() <= MAX_SPARE_BYTES)
+        });
+        let mut storage = spare.ok().flatten().unwrap_or_default();
+        storage.clear();
+        storage.extend_from_slice(bytes);
+        storage.into()
+    }
+}
+
+impl Deref for Payload {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Storage::Inline { len, bytes } => &bytes[..usize::from(*len)],
+            Storage::Heap(Reused(bytes)) => bytes,
+            Storage::Registered(buffer) => buffer,
+        }
+    }
+}
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Default for Payload {
+    fn default() -> Self {
+        Self(Storage::Inline {
+            len: 0,
+            bytes: [0; INLINE_BYTES],
+        })
+    }
+}
+
+impl From<&[u8]> for Payload {
+    #[inline]
+    fn from(source: &[u8]) -> Self {
+        if source.len() > INLINE_BYTES {
+            return Self::on_heap(source);
+        }
+        let mut bytes = [0; INLINE_BYTES];
+        bytes[..source.len()].copy_from_slice(source);
+        Self(Storage::Inline {
+            len: source.len() as u8,
+            bytes,
+        })
+    }
+}
+
+impl<const N: usize> From<&[u8; N]> for Payload {
+    #[inline]
+    fn from(bytes: &[u8; N]) -> Self {
+        bytes[..].into()
+    }
+}
+
+impl<const N: usize> From<[u8; N]> for Payload {
+    #[inline]
+    fn from(bytes: [u8; N]) -> Self {
+        bytes[..].into()
+    }
+}
+
+impl From<&str> for Payload {
+    fn from(text: &str) -> Self {
+        text.as_bytes().into()
+    }
+}
+
+impl From<Vec<u8>> for Payload {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(Storage::Heap(Reused(bytes)))
+    }
+}
+
+impl From<String> for Payload {
+    fn from(text: String) -> Self {
+        text.into_bytes().into()
+    }
+}
+
+impl From<Buffer> for Payload {
+    fn from(buffer: Buffer) -> Self {
+        Self(Storage::Registered(buffer))
+    }
+}
+
+impl From<()> for Payload {
+    fn from((): ()) -> Self {
+        Self::default()
+    }
+}
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Payload({} bytes)", self.len())
+    }
+}
