@@ -1,0 +1,67 @@
+//! The driver for tokio, on either scheduler. The runtime needs its I/O and time drivers.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use ::tokio::io::Interest;
+use ::tokio::io::unix::AsyncFd;
+use ::tokio::time::{Sleep, sleep_until};
+use rdma_core::drive::Drive;
+use rdma_core::{Error, Result};
+
+use crate::driver::{self, Reactor};
+
+/// Drives `target` in this task until `future` is ready.
+///
+/// This is the fastest way to use an endpoint, and needs no `LocalSet`.
+///
+/// # Panics
+/// Outside a tokio runtime, as tokio's own types do.
+pub async fn run_until<F: Future>(target: impl Drive, future: F) -> Result<F::Output> {
+    driver::run_until::<Tokio, F>(target, future).await
+}
+
+/// Drives `target` for other tasks, until the device fails. Spawn it with `spawn_local`.
+///
+/// # Panics
+/// Outside a tokio runtime, as tokio's own types do.
+pub async fn drive(target: impl Drive) -> Error {
+    driver::drive::<Tokio>(target).await
+}
+
+struct Tokio {
+    descriptor: AsyncFd<OwnedFd>,
+    timer: Pin<Box<Sleep>>,
+}
+
+impl Reactor for Tokio {
+    #[allow(
+        unsafe_code,
+        reason = "tokio cannot check that a descriptor stays open"
+    )]
+    fn register(descriptor: OwnedFd) -> io::Result<Self> {
+        // SAFETY: an `OwnedFd` that is never lent mutably stays open and the same until dropped.
+        let descriptor =
+            unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;
+        Ok(Self {
+            descriptor,
+            timer: Box::pin(sleep_until(Instant::now().into())),
+        })
+    }
+
+    fn poll_readable(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.descriptor
+            .poll_read_ready(context)
+            .map_ok(|mut guard| guard.clear_ready())
+    }
+
+    fn poll_deadline(&mut self, context: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        if self.timer.deadline() != deadline.into() {
+            self.timer.as_mut().reset(deadline.into());
+        }
+        self.timer.as_mut().poll(context)
+    }
+}
