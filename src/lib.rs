@@ -1,1 +1,14 @@
-//! A safe RDMA stack.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "async-io")]
+pub use rdma_async::async_io;
+#[cfg(feature = "tokio")]
+pub use rdma_async::tokio;
+pub use rdma_core::*;
+#[cfg(feature = "mempool")]
+pub use rdma_mempool as mempool;
+#[cfg(feature = "rpc")]
+pub use rdma_rpc as rpc;
+#[cfg(feature = "soft")]
+pub use rdma_soft as soft;

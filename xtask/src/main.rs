@@ -1,5 +1,6 @@
 //! Development tasks: `cargo xtask --help` lists them.
 
+mod bench;
 mod codegen;
 mod guest;
 mod interrupt;
@@ -18,6 +19,9 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Development tasks of rdma-kit")]
 enum Task {
+    /// Measure RPC beside raw verbs, on the device that RDMA_DEVICE names or the default one
+    #[command(disable_help_flag = true)]
+    Bench(bench::Options),
     /// Write the bindings of rdma-sys-gen from the installed headers
     Codegen(codegen::Options),
     /// Manage this host's Soft-RoCE device, or run a command in a guest that has one
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<()> {
     match task {
+        Task::Bench(options) => bench::run(&options),
         Task::Codegen(options) => codegen::run(&options),
         Task::Rxe(action) => rxe::run(action),
         Task::TestRxe(options) => test_rxe::run(&options),

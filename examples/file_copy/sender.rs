@@ -1,0 +1,165 @@
+//! The first process: starts the receiver, and streams the file to it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::{TryStreamExt, stream};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use rdma_kit::Buffer;
+use rdma_kit::mempool::Pool;
+use rdma_kit::rpc::Endpoint;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::task::spawn_blocking;
+
+use crate::destination::{self, Partial};
+use crate::protocol::{COMMIT, Digest, OFFSET_BYTES, WRITE};
+
+const CHUNK_BYTES: usize = 512 << 10;
+/// Also the number of buffers: a call's buffer is back in the pool when the call returns.
+const CALLS_IN_FLIGHT: usize = 6;
+
+pub async fn run(source: &Path, destination: &Path) -> Result<()> {
+    let cannot_read = || format!("cannot read {}", source.display());
+    let file = File::open(source).with_context(cannot_read)?;
+    let metadata = file.metadata().with_context(cannot_read)?;
+    ensure!(!metadata.is_dir(), "{}: it is a folder", cannot_read());
+    let destination = destination::resolve(source, destination)?;
+    let endpoint = Endpoint::builder().build()?;
+
+    let partial = Partial::beside(&destination);
+    let mut receiver = start_receiver(
+        &partial,
+        &destination,
+        metadata.permissions().mode() & 0o777,
+    )?;
+    // Closing it tells the receiver to exit, and `wait` would close it too early.
+    let lifeline = receiver.stdin.take();
+    let address = read_address(&mut receiver).await?;
+
+    let started = Instant::now();
+    let progress = progress_bar(metadata.len())?;
+    let sending = rdma_kit::tokio::run_until(&endpoint, send(&endpoint, &address, file, &progress));
+    let digest = tokio::select! {
+        biased;
+        status = receiver.wait() => Err(anyhow!("the receiver died ({})", status?)),
+        digest = sending => digest?,
+    };
+    let seconds = started.elapsed().as_secs_f64();
+    drop(progress);
+    let digest = digest.with_context(|| {
+        format!(
+            "cannot copy {} to {}",
+            source.display(),
+            destination.display()
+        )
+    })?;
+    drop(lifeline);
+    receiver.wait().await?;
+
+    println!("device:     {}", endpoint.domain().device().name());
+    println!(
+        "size:       {} bytes ({})",
+        digest.size,
+        HumanBytes(digest.size)
+    );
+    println!("checksum:   {:016x} on both sides", digest.checksum);
+    println!(
+        "throughput: {}/s in {seconds:.3} s",
+        HumanBytes((digest.size as f64 / seconds) as u64)
+    );
+    Ok(())
+}
+
+async fn send(
+    endpoint: &Endpoint,
+    address: &str,
+    file: File,
+    progress: &ProgressBar,
+) -> Result<Digest> {
+    let session = &endpoint.connect(address).await?;
+    let pool = &Pool::new(
+        endpoint.domain(),
+        OFFSET_BYTES + CHUNK_BYTES,
+        CALLS_IN_FLIGHT,
+    )?;
+
+    let chunks = stream::try_unfold((file, 0), async |(mut file, offset)| {
+        let mut buffer = pool.try_take()?;
+        let reading = spawn_blocking(move || {
+            read_chunk(&mut file, offset, &mut buffer).map(|digest| (file, buffer, digest))
+        });
+        let (file, buffer, digest) = reading.await?.context("reading failed")?;
+        anyhow::Ok((digest.size > 0).then_some(((buffer, digest), (file, offset + digest.size))))
+    });
+    let digest = chunks
+        .map_ok(async |(buffer, digest)| {
+            session
+                .call(WRITE, buffer)
+                .await
+                .context("the receiver did not take the data")?;
+            progress.inc(digest.size);
+            Ok(digest)
+        })
+        .try_buffer_unordered(CALLS_IN_FLIGHT)
+        .try_fold(Digest::default(), async |total, digest| {
+            Ok(total.plus(digest))
+        })
+        .await?;
+
+    session
+        .call(COMMIT, digest.to_bytes())
+        .await
+        .context("the receiver did not keep the file")?;
+    Ok(digest)
+}
+
+/// Reads straight into registered memory. At the end of the file the digest's size is 0.
+fn read_chunk(file: &mut File, offset: u64, buffer: &mut Buffer) -> io::Result<Digest> {
+    buffer.extend_from_slice(&offset.to_le_bytes())?;
+    buffer.set_len(buffer.capacity())?;
+    let read = file.read(&mut buffer[OFFSET_BYTES..])?;
+    buffer.set_len(OFFSET_BYTES + read)?;
+    Ok(Digest::of_chunk(offset, &buffer[OFFSET_BYTES..]))
+}
+
+fn start_receiver(partial: &Partial, destination: &Path, mode: u32) -> Result<Child> {
+    Command::new(std::env::current_exe()?)
+        .args(["--receive-with-mode", &mode.to_string(), "--"])
+        .args([&partial.0, destination])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        // Out of reach of Ctrl-C, so that it outlives us and removes the partial file.
+        .process_group(0)
+        .kill_on_drop(true)
+        .spawn()
+        .context("cannot start the receiver")
+}
+
+async fn read_address(receiver: &mut Child) -> Result<String> {
+    let output = receiver
+        .stdout
+        .take()
+        .context("the receiver has no output")?;
+    match BufReader::new(output).lines().next_line().await? {
+        Some(address) => Ok(address),
+        None => bail!(
+            "the receiver stopped before it was ready ({})",
+            receiver.wait().await?
+        ),
+    }
+}
+
+/// It draws only on a terminal.
+fn progress_bar(size: u64) -> Result<ProgressBar> {
+    let style =
+        ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
+    Ok(ProgressBar::new(size)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear))
+}

@@ -1,0 +1,31 @@
+//! The tests that need a device. `RDMA_DEVICE` chooses it.
+
+#[macro_use]
+mod support;
+
+mod drivers;
+mod file_copy;
+mod pool;
+mod rpc;
+mod verbs;
+
+fn main() -> std::process::ExitCode {
+    let tests = [
+        verbs::connecting::TESTS,
+        verbs::devices::TESTS,
+        verbs::failing_verbs::TESTS,
+        verbs::grants::TESTS,
+        verbs::queues::TESTS,
+        verbs::teardown::TESTS,
+        pool::TESTS,
+        rpc::bad_peers::TESTS,
+        rpc::calls::TESTS,
+        rpc::cancelling::TESTS,
+        rpc::large::TESTS,
+        rpc::sessions::TESTS,
+        drivers::TESTS,
+        file_copy::TESTS,
+    ];
+    let peers = [verbs::connecting::PEERS, rpc::PEERS];
+    support::harness::main(&tests.concat(), &peers.concat())
+}

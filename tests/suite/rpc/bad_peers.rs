@@ -1,0 +1,85 @@
+//! A client that breaks the protocol loses its own session, and nothing else.
+
+use std::future::poll_fn;
+use std::task::Poll;
+use std::time::Duration;
+
+use rdma_kit::{Dialer, Error, Link, LinkState, QueuePair, Work};
+
+use super::{Local, client, run_until, server};
+use crate::support::PATIENCE;
+use crate::verbs::Side;
+
+/// Messages of 4,096 bytes, 16 credits, 128 calls, no time-out and 1 GiB.
+const HELLO: &[u8] =
+    b"RPC\x01\x00\x10\x10\x00\x80\x00\xff\xff\xff\xff\x00\x00\x00\x40\x00\x00\x00\x00";
+
+fn dial(local: &Local, side: &mut Side, hello: &[u8]) -> Result<Link, Error> {
+    let mut dialer = Dialer::new(local.server.local_address().unwrap(), hello, PATIENCE).unwrap();
+    local.run(poll_fn(|_| {
+        dialer
+            .try_connect(&mut side.queue_pair)
+            .transpose()
+            .map_or(Poll::Pending, Poll::Ready)
+    }))
+}
+
+fn large_request(length: u64) -> Vec<u8> {
+    const ECHO_ID: u64 = 0x3000_e560_2604_4164;
+    [
+        &b"\0\0\x02\0\0\0\x1c\0"[..],
+        &ECHO_ID.to_le_bytes(),
+        &4096u64.to_le_bytes(),
+        &length.to_le_bytes(),
+        &0xbadu32.to_le_bytes(),
+    ]
+    .concat()
+}
+
+fn a_hello_of_another_protocol_or_version_is_turned_away_with_the_reason() {
+    let local = Local::new(server(), client());
+    for (hello, expected) in [
+        (&b""[..], "not an RPC endpoint"),
+        (b"RPC\x02", "RPC version 2"),
+        (&HELLO[..10], "not an RPC endpoint"),
+    ] {
+        let refused = dial(&local, &mut Side::new(&QueuePair::builder()), hello);
+        assert!(
+            matches!(&refused, Err(Error::Rejected { reason, .. }) if reason.contains(expected)),
+            "{refused:?}"
+        );
+    }
+    local.assert_echoes();
+}
+
+fn each_kind_of_lie_ends_only_the_liars_session() {
+    // With a finite time-out, silence alone would end each session in the end.
+    let local = Local::new(server().peer_timeout(Duration::MAX), client());
+    let lies = [
+        b"\0".to_vec(),
+        b"\x09\0".to_vec(),
+        b"\0\0\x63\0\0\0\0\0".to_vec(),
+        b"\0\0\x07\0\0\0\0\0".to_vec(),
+        b"\0\0\x01\0\0\0\xff\xff".to_vec(),
+        vec![0; 5_000],
+        large_request(u64::MAX),
+        large_request(10_000),
+    ];
+    for lie in lies {
+        let mut side = Side::new(&QueuePair::builder());
+        (0..16).for_each(|_| side.expect_message(4096));
+        let link = std::cell::RefCell::new(dial(&local, &mut side, HELLO).unwrap());
+        side.queue_pair
+            .post(Work::send(side.holding(&lie)))
+            .unwrap();
+        run_until(&[&local.server, &local.client], || {
+            link.borrow_mut().check() == LinkState::Closed
+        });
+        local.assert_echoes();
+    }
+}
+
+roles!(TESTS:
+    a_hello_of_another_protocol_or_version_is_turned_away_with_the_reason,
+    each_kind_of_lie_ends_only_the_liars_session,
+);

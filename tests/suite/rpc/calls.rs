@@ -1,0 +1,157 @@
+//! Small calls and their handlers.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use rdma_kit::rpc::{CallError, Endpoint, HandlerError, Method};
+
+use super::{ECHO, HANG, Local, client, poll_once, remote, server};
+use crate::support::{allocations, assert_mentions, pattern};
+
+const TEST: Method = Method::new("test");
+
+fn five_hundred_calls_against_four_credits_each_get_their_own_reply() {
+    let (_peer, endpoint, session) = remote(client().credits(4).message_size(256).max_calls(100));
+    let request = |number: usize| pattern(number as u64, number % 241);
+    let replies = endpoint
+        .block_on(join_all(
+            (0..512).map(|number| session.call(ECHO, request(number))),
+        ))
+        .unwrap();
+    for (number, reply) in replies.into_iter().enumerate() {
+        assert_eq!(reply.unwrap()[..], request(number));
+    }
+}
+
+fn the_calls_of_one_turn_reach_the_server_in_one_message() {
+    let served = Rc::new(Cell::new(0));
+    let count = served.clone();
+    let counting = server().credits(4).serve(TEST, async move |_| {
+        count.set(count.get() + 1);
+        Ok(())
+    });
+    let local = Local::new(counting, client());
+    let mut calls: Vec<_> = (0..16).map(|_| local.session.call(TEST, [0; 32])).collect();
+    calls
+        .iter_mut()
+        .for_each(|call| assert!(poll_once(call).is_pending()));
+    // With four credits and one turn of the client, they could not travel one by one.
+    local.client.progress().unwrap();
+    super::run_until(&[&local.server], || served.get() > 0);
+    assert_eq!(served.get(), 16);
+}
+
+fn an_unknown_method_an_error_and_a_panic_each_fail_one_call() {
+    let failing = server().serve(TEST, async |request| match &request[..] {
+        b"panic" => panic!("as the test asked"),
+        b"long" => Err::<(), _>(HandlerError::from("é".repeat(10_000))),
+        _ => Err("no such key".into()),
+    });
+    let local = Local::new(failing, client());
+    assert_eq!(
+        local.call(Method::new("absent"), ()),
+        Err(CallError::UnknownMethod)
+    );
+    assert_eq!(
+        local.call(Method::new("absent"), vec![0; 100_000]),
+        Err(CallError::UnknownMethod)
+    );
+    assert_eq!(
+        local.call(TEST, ()),
+        Err(CallError::Failed("no such key".into()))
+    );
+    assert_eq!(local.call(TEST, "panic"), Err(CallError::Panicked));
+    assert!(
+        matches!(local.call(TEST, "long"), Err(CallError::Failed(message)) if message.chars().all(|letter| letter == 'é'))
+    );
+    local.assert_echoes();
+}
+
+fn a_slow_handler_holds_up_no_other_call() {
+    let local = Local::new(server(), client());
+    let mut slow = local.session.call(HANG, ());
+    assert!(poll_once(&mut slow).is_pending());
+    local.assert_echoes();
+    assert!(poll_once(&mut slow).is_pending());
+}
+
+fn a_handler_calls_its_caller_back() {
+    let asking = client().serve(TEST, async |request| {
+        let session = request.session().clone();
+        Ok(session.call(ECHO, request.into_payload()).await?)
+    });
+    let local = Local::new(asking, server());
+    for len in [0, 100, 200_000] {
+        assert!(local.call(TEST, pattern(1, len)) == Ok(pattern(1, len)));
+    }
+}
+
+fn driving_an_endpoint_from_its_own_future_is_an_error() {
+    let endpoint = client().build().unwrap();
+    assert_mentions(
+        endpoint
+            .block_on(async { endpoint.block_on(async {}) })
+            .unwrap()
+            .unwrap_err(),
+        "await instead",
+    );
+}
+
+fn bad_settings_are_named() {
+    for (builder, reason) in [
+        (client().credits(3), "credits must be at least 4"),
+        (
+            client().message_size(10),
+            "message_size must be at least 256",
+        ),
+        (client().max_calls(0), "max_calls must be at least 1"),
+        (client().max_sessions(0), "max_sessions must be at least 1"),
+        (
+            server().serve(ECHO, async |_| Ok(())),
+            "`echo` and `echo` are the same method",
+        ),
+    ] {
+        assert_mentions(builder.build().unwrap_err(), reason);
+    }
+    assert_mentions(
+        Endpoint::builder().listen("nowhere").unwrap_err(),
+        "cannot resolve",
+    );
+}
+
+fn calls_allocate_nothing_on_either_side() {
+    let local = Local::new(server(), client());
+    let pool = rdma_kit::mempool::Pool::new(local.client.domain(), 50_000, 1).unwrap();
+    let allocated = allocations::in_steady_state(100, || {
+        let mut large = pool.try_take().unwrap();
+        large.set_len(50_000).unwrap();
+        assert_eq!(
+            local.run(local.session.call(ECHO, large)).unwrap().len(),
+            50_000
+        );
+        assert_eq!(
+            local.run(local.session.call(ECHO, [1; 32])).unwrap().len(),
+            32
+        );
+        assert_eq!(
+            local
+                .run(local.session.call(ECHO, [1; 2_000]))
+                .unwrap()
+                .len(),
+            2_000
+        );
+    });
+    assert_eq!(allocated, 0);
+}
+
+roles!(TESTS:
+    five_hundred_calls_against_four_credits_each_get_their_own_reply,
+    the_calls_of_one_turn_reach_the_server_in_one_message,
+    an_unknown_method_an_error_and_a_panic_each_fail_one_call,
+    a_slow_handler_holds_up_no_other_call,
+    a_handler_calls_its_caller_back,
+    driving_an_endpoint_from_its_own_future_is_an_error,
+    bad_settings_are_named,
+    calls_allocate_nothing_on_either_side,
+);

@@ -1,0 +1,206 @@
+//! Payloads that move by one-sided transfer.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use futures_util::future::{join, join_all};
+use rdma_kit::mempool::Pool;
+use rdma_kit::rpc::{CallError, Cause, Method};
+use rdma_kit::{QueuePair, registered_bytes};
+
+use super::{ECHO, Local, MAKE, client, poll_once, remote, server};
+use crate::support::{MIB, assert_mentions, buffer_with, domain, limit_locked_memory, pattern};
+
+use crate::verbs::{grant_settings, with_windows};
+
+const TEST: Method = Method::new("test");
+
+fn every_size_echoes_whole_with_and_without_windows() {
+    for settings in grant_settings() {
+        let (_peer, endpoint, session) = remote(client().queue_pair(settings));
+        for len in [
+            0,
+            1,
+            64,
+            65,
+            4_079,
+            4_080,
+            4_081,
+            65_536,
+            65_537,
+            MIB,
+            MIB + 1,
+        ] {
+            let request = pattern(len as u64, len);
+            let reply = endpoint
+                .block_on(session.call(ECHO, &request[..]))
+                .unwrap()
+                .unwrap();
+            assert!(reply[..] == request, "{len} bytes");
+        }
+    }
+}
+
+fn a_small_request_gets_a_large_reply_of_a_size_that_nobody_guessed() {
+    let local = Local::new(server(), client());
+    assert!(local.call(MAKE, 300_000usize.to_le_bytes()) == Ok(pattern(300_000, 300_000)));
+}
+
+fn a_pool_buffer_is_sent_with_no_copy_and_is_home_when_the_call_returns() {
+    let (_peer, endpoint, session) = remote(client());
+    let pool = Pool::new(endpoint.domain(), 100_000, 1).unwrap();
+    pool.reserve(1).unwrap();
+    let registered = registered_bytes();
+    for _ in 0..20 {
+        let mut request = pool.try_take().unwrap();
+        request.resize(100_000, 0).unwrap();
+        assert!(matches!(
+            endpoint.block_on(session.call(MAKE, request)).unwrap(),
+            Err(CallError::Failed(_))
+        ));
+    }
+    assert_eq!(registered_bytes(), registered);
+}
+
+fn a_buffer_of_another_domain_is_copied() {
+    let local = Local::new(server(), client());
+    assert!(local.call(ECHO, buffer_with(&domain(), &pattern(1, 9_000))) == Ok(pattern(1, 9_000)));
+}
+
+fn transfers_finish_in_both_directions_while_the_application_keeps_every_buffer() {
+    let hoarder = || {
+        let kept = RefCell::new(Vec::new());
+        client()
+            .bulk_buffers([(8_192, 2)])
+            .serve(TEST, async move |request| {
+                let reply = request.to_vec();
+                kept.borrow_mut().push(request);
+                Ok(reply)
+            })
+    };
+    let bounce = Method::new("bounce");
+    let calling_back = hoarder().serve(bounce, async |request| {
+        Ok(request.session().call(TEST, &request[..]).await?)
+    });
+    let local = Local::new(calling_back, hoarder());
+    let calls = |method| {
+        join_all(
+            (0..40)
+                .map(|seed| local.session.call(method, pattern(seed, 8_000)))
+                .collect::<Vec<_>>(),
+        )
+    };
+    let (direct, bounced) = local.run(join(calls(TEST), calls(bounce)));
+    for replies in [direct, bounced] {
+        assert!(
+            replies
+                .into_iter()
+                .zip(0..)
+                .all(|(reply, seed)| reply.unwrap()[..] == pattern(seed, 8_000))
+        );
+    }
+}
+
+fn the_server_admits_only_as_many_requests_as_its_memory_allows() {
+    let (running, release) = (
+        Rc::new(Cell::new(0)),
+        Rc::new(tokio::sync::Semaphore::new(0)),
+    );
+    let (count, permits) = (running.clone(), release.clone());
+    let holding = server()
+        .request_memory(25_000)
+        .serve(TEST, async move |_request| {
+            count.set(count.get() + 1);
+            permits.acquire().await?.forget();
+            Ok(())
+        });
+    let local = Local::new(holding, client());
+    let mut calls = join_all((0..5).map(|_| local.session.call(TEST, vec![0; 10_000])));
+    assert!(poll_once(&mut calls).is_pending());
+    local.run_until(|| running.get() >= 2);
+    (0..5).for_each(|_| local.assert_echoes());
+    assert_eq!(running.get(), 2);
+    release.add_permits(5);
+    assert!(local.run(calls).iter().all(Result::is_ok));
+}
+
+fn a_payload_above_the_receivers_limit_is_refused_and_never_cut() {
+    let local = Local::new(server().max_payload(10_000), client().max_payload(20_000));
+    assert_eq!(local.call(ECHO, vec![0; 10_000]).unwrap().len(), 10_000);
+    assert_eq!(
+        local.call(ECHO, vec![0; 10_001]),
+        Err(CallError::NotSent(Cause::TooLarge {
+            size: 10_001,
+            limit: 10_000
+        }))
+    );
+    assert_eq!(
+        local.call(MAKE, 20_000usize.to_le_bytes()).unwrap().len(),
+        20_000
+    );
+    assert_mentions(
+        local.call(MAKE, 20_001usize.to_le_bytes()).unwrap_err(),
+        "20001 bytes exceed the peer's payload limit of 20000",
+    );
+}
+
+fn a_payload_above_the_locked_memory_limit_fails_alone() {
+    let local = Local::new(server(), client());
+    limit_locked_memory(2 * MIB);
+    let unsent = local.call(ECHO, vec![0; 3 * MIB]).unwrap_err();
+    assert!(matches!(unsent, CallError::NotSent(Cause::Memory(_))));
+    assert_mentions(unsent, "the locked-memory limit is 2 MiB");
+    let no_sink = local.call(MAKE, (3 * MIB).to_le_bytes()).unwrap_err();
+    assert!(matches!(
+        no_sink,
+        CallError::OutcomeUnknown(Cause::Memory(_))
+    ));
+    local.assert_echoes();
+}
+
+fn a_server_that_cannot_register_a_request_refuses_it() {
+    let local = Local::new(server(), client().queue_pair(with_windows()));
+    limit_locked_memory(2 * MIB);
+    // Both ends share this process's limit, so this fits once and not twice.
+    let request = buffer_with(local.client.domain(), &vec![0; MIB + 1]);
+    assert!(matches!(
+        local.call(ECHO, request),
+        Err(CallError::Refused(_))
+    ));
+    local.assert_echoes();
+}
+
+fn grants_that_each_lock_memory_take_turns_under_the_limit() {
+    let (_peer, endpoint, session) =
+        remote(client().queue_pair(QueuePair::builder().memory_windows(false)));
+    let requests: Vec<_> = (0..8)
+        .map(|seed| buffer_with(endpoint.domain(), &pattern(seed, MIB / 4)))
+        .collect();
+    limit_locked_memory(registered_bytes() + MIB / 2);
+    let replies = endpoint
+        .block_on(join_all(
+            requests
+                .into_iter()
+                .map(|request| session.call(MAKE, request)),
+        ))
+        .unwrap();
+    assert!(
+        replies
+            .iter()
+            .all(|reply| matches!(reply, Err(CallError::Failed(_)))),
+        "{replies:?}"
+    );
+}
+
+roles!(TESTS:
+    every_size_echoes_whole_with_and_without_windows,
+    a_small_request_gets_a_large_reply_of_a_size_that_nobody_guessed,
+    a_pool_buffer_is_sent_with_no_copy_and_is_home_when_the_call_returns,
+    a_buffer_of_another_domain_is_copied,
+    transfers_finish_in_both_directions_while_the_application_keeps_every_buffer,
+    the_server_admits_only_as_many_requests_as_its_memory_allows,
+    a_payload_above_the_receivers_limit_is_refused_and_never_cut,
+    a_payload_above_the_locked_memory_limit_fails_alone,
+    a_server_that_cannot_register_a_request_refuses_it,
+    grants_that_each_lock_memory_take_turns_under_the_limit,
+);

@@ -1,0 +1,129 @@
+//! `rdma-rpc`.
+
+pub mod bad_peers;
+pub mod calls;
+pub mod cancelling;
+pub mod large;
+pub mod sessions;
+
+use std::future::pending;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use rdma_kit::rpc::{CallError, Endpoint, EndpointBuilder, Method, Payload, Session};
+
+use crate::support::peer::{Peer, announce};
+use crate::support::{LOOPBACK, PATIENCE, pattern};
+
+pub const ECHO: Method = Method::new("echo");
+/// Replies with `pattern(length, length)` for the 8-byte length that it is given.
+pub const MAKE: Method = Method::new("make");
+pub const HANG: Method = Method::new("hang");
+
+roles!(PEERS: rpc_server);
+
+fn rpc_server() {
+    let endpoint = server().listen(LOOPBACK).unwrap();
+    announce(endpoint.local_address().unwrap());
+    endpoint.block_on(pending::<()>()).unwrap();
+}
+
+pub fn client() -> EndpointBuilder {
+    Endpoint::builder().peer_timeout(PATIENCE)
+}
+
+pub fn server() -> EndpointBuilder {
+    client()
+        .serve(ECHO, async |request| Ok(request.into_payload()))
+        .serve(MAKE, async |request| {
+            let length = usize::from_le_bytes(request[..].try_into()?);
+            Ok(pattern(length as u64, length))
+        })
+        .serve(HANG, async |_request| Ok(pending::<Payload>().await))
+}
+
+/// A client whose server is another process.
+pub fn remote(client: EndpointBuilder) -> (Peer, Endpoint, Session) {
+    let peer = Peer::spawn("rpc_server");
+    let endpoint = client.build().unwrap();
+    let session = endpoint
+        .block_on(endpoint.connect(peer.address))
+        .unwrap()
+        .unwrap();
+    (peer, endpoint, session)
+}
+
+/// Both ends on this thread, so that a test decides when each one runs.
+pub struct Local {
+    pub server: Endpoint,
+    pub client: Endpoint,
+    pub session: Session,
+}
+
+impl Local {
+    pub fn new(server: EndpointBuilder, client: EndpointBuilder) -> Self {
+        let (server, client) = (server.listen(LOOPBACK).unwrap(), client.build().unwrap());
+        let session = run(
+            &[&server, &client],
+            client.connect(server.local_address().unwrap()),
+        )
+        .unwrap();
+        Self {
+            server,
+            client,
+            session,
+        }
+    }
+
+    pub fn run<F: Future>(&self, future: F) -> F::Output {
+        run(&[&self.server, &self.client], future)
+    }
+
+    pub fn run_until(&self, condition: impl Fn() -> bool) {
+        run_until(&[&self.server, &self.client], condition);
+    }
+
+    pub fn call(&self, method: Method, request: impl Into<Payload>) -> Result<Vec<u8>, CallError> {
+        self.run(self.session.call(method, request))
+            .map(Payload::into_vec)
+    }
+
+    #[track_caller]
+    pub fn assert_echoes(&self) {
+        assert_eq!(self.call(ECHO, "still here"), Ok(b"still here".into()));
+    }
+}
+
+pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
+    pin!(future).poll(&mut Context::from_waker(Waker::noop()))
+}
+
+pub fn run<F: Future>(endpoints: &[&Endpoint], future: F) -> F::Output {
+    let mut future = pin!(future);
+    let deadline = Instant::now() + 4 * PATIENCE;
+    loop {
+        if let Poll::Ready(output) = poll_once(&mut future) {
+            return output;
+        }
+        assert!(Instant::now() < deadline, "the future is stuck");
+        if !endpoints.iter().fold(false, |worked, endpoint| {
+            worked | endpoint.progress().unwrap()
+        }) {
+            std::thread::yield_now();
+        }
+    }
+}
+
+pub fn run_until(endpoints: &[&Endpoint], condition: impl Fn() -> bool) {
+    run(
+        endpoints,
+        std::future::poll_fn(|_| {
+            if condition() {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        }),
+    );
+}

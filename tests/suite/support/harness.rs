@@ -1,0 +1,113 @@
+//! Runs each test in a process of its own, with a time limit and a check for leaks.
+//!
+//! A test can then change limits, patch its device and count allocations, and tests that run side
+//! by side do not share one locked-memory limit.
+
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use rdma_kit::Device;
+
+use super::PATIENCE;
+
+const ROLE_VARIABLE: &str = "RDMA_TEST_ROLE";
+const SKIPPED_STATUS: i32 = 77;
+const TIME_LIMIT: Duration = Duration::from_secs(240);
+
+/// A test or a peer process, with its name.
+pub type Role = (&'static str, fn());
+
+/// Lists functions by name. A test that is left out of its list is dead code, which CI refuses.
+macro_rules! roles {
+    ($list:ident: $($function:ident),* $(,)?) => {
+        pub const $list: &[crate::support::harness::Role] =
+            &[$((concat!(module_path!(), "::", stringify!($function)), $function)),*];
+    };
+}
+
+/// Ends the test as skipped.
+pub fn skip(reason: &str) -> ! {
+    print!("{reason}");
+    std::process::exit(SKIPPED_STATUS)
+}
+
+pub fn command_for(role: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.env(ROLE_VARIABLE, role);
+    command
+}
+
+pub fn main(tests: &[Role], peers: &[Role]) -> ExitCode {
+    if let Ok(role) = std::env::var(ROLE_VARIABLE) {
+        let (_, body) = tests
+            .iter()
+            .chain(peers)
+            .find(|(name, _)| name.ends_with(&role))
+            .expect("a known role");
+        play(*body);
+        return ExitCode::SUCCESS;
+    }
+    let arguments = Arguments::from_args();
+    if !arguments.list {
+        println!(
+            "test device: {}",
+            Device::open_default()
+                .expect("a device for the tests")
+                .name()
+        );
+    }
+    let trial = |&(name, _): &Role| {
+        Trial::ignorable_test(name.trim_start_matches("suite::"), move || run_apart(name))
+    };
+    libtest_mimic::run(&arguments, tests.iter().map(trial).collect()).exit_code()
+}
+
+fn run_apart(name: &str) -> Result<Completion, Failed> {
+    let output = command_for(name).stdin(Stdio::null()).output()?;
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    match output.status.code() {
+        Some(0) => Ok(Completion::Completed),
+        Some(SKIPPED_STATUS) => Ok(Completion::ignored_with(stdout)),
+        _ => Err(format!("{}\n{stdout}{stderr}", output.status).into()),
+    }
+}
+
+fn play(body: fn()) {
+    std::thread::spawn(|| {
+        std::thread::sleep(TIME_LIMIT);
+        eprintln!("still running after {TIME_LIMIT:?}");
+        std::process::exit(2);
+    });
+    let descriptors = open_descriptors();
+    body();
+    assert_eq!(
+        rdma_kit::registered_bytes(),
+        0,
+        "registered memory was leaked"
+    );
+    // A device's own thread may close its descriptors a moment later.
+    let deadline = Instant::now() + PATIENCE;
+    while open_descriptors() != descriptors {
+        assert!(
+            Instant::now() < deadline,
+            "descriptors were leaked: {descriptors:?} became {:?}",
+            open_descriptors()
+        );
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn open_descriptors() -> Vec<std::path::PathBuf> {
+    let entries = std::fs::read_dir("/proc/self/fd").unwrap();
+    let targets = entries.filter_map(|entry| std::fs::read_link(entry.unwrap().path()).ok());
+    targets
+        .filter(|target| !target.starts_with("/proc"))
+        .collect()
+}
+
+/// Ends a test that passed, but leaves something behind on purpose.
+pub fn pass_with_leaks() -> ! {
+    std::process::exit(0)
+}

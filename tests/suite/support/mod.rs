@@ -1,0 +1,66 @@
+//! What the tests share.
+
+#[macro_use]
+pub mod harness;
+pub mod allocations;
+pub mod peer;
+
+use std::time::Duration;
+
+use rdma_kit::{Buffer, Device, ProtectionDomain};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+/// The bound on every wait: far above what a loaded, emulated guest needs.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const LOOPBACK: &str = "127.0.0.1:0";
+pub const MIB: usize = 1 << 20;
+
+pub fn domain() -> ProtectionDomain {
+    ProtectionDomain::new(&Device::open_default().unwrap()).unwrap()
+}
+
+/// Bytes that differ with the seed and never repeat within a test's sizes.
+pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len.next_multiple_of(8)];
+    let mut word = seed;
+    for chunk in bytes.as_chunks_mut().0 {
+        word = word
+            .wrapping_mul(0x5851_f42d_4c95_7f2d)
+            .wrapping_add(0x1405_7b7e_f767_814f);
+        *chunk = word.to_be_bytes();
+    }
+    bytes.truncate(len);
+    bytes
+}
+
+pub fn buffer_with(domain: &ProtectionDomain, bytes: &[u8]) -> Buffer {
+    let mut buffer = Buffer::allocate(domain, bytes.len()).unwrap();
+    buffer.extend_from_slice(bytes).unwrap();
+    buffer
+}
+
+/// Makes the limit hold for this thread and those that it starts, for root too.
+pub fn limit_locked_memory(bytes: usize) {
+    let mut sets = capabilities(None).unwrap();
+    sets.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, sets).unwrap();
+    let limit = Some(bytes as u64);
+    setrlimit(
+        Resource::Memlock,
+        Rlimit {
+            current: limit,
+            maximum: limit,
+        },
+    )
+    .unwrap();
+}
+
+#[track_caller]
+pub fn assert_mentions(error: impl std::fmt::Display, expected: &str) {
+    let message = error.to_string();
+    assert!(
+        message.contains(expected),
+        "`{expected}` is not in: {message}"
+    );
+}

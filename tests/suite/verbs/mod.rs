@@ -1,0 +1,120 @@
+//! `rdma-core`.
+
+pub mod connecting;
+pub mod devices;
+pub mod failing_verbs;
+pub mod grants;
+pub mod queues;
+pub mod teardown;
+
+use rdma_kit::{
+    Buffer, Completion, CompletionQueue, Grant, Operation, ProtectionDomain, QueuePair,
+    QueuePairBuilder, Revocation, Rights, Work,
+};
+
+use crate::support::harness::skip;
+use crate::support::{PATIENCE, buffer_with, domain};
+
+/// One end of a connection, on a device context of its own.
+pub struct Side {
+    pub queue_pair: QueuePair,
+    pub completions: CompletionQueue,
+    pub domain: ProtectionDomain,
+}
+
+pub fn pair() -> (Side, Side) {
+    pair_with(&QueuePair::builder())
+}
+
+pub fn pair_with(settings: &QueuePairBuilder) -> (Side, Side) {
+    let (mut left, mut right) = (Side::new(settings), Side::new(settings));
+    join(&mut left.queue_pair, &mut right.queue_pair);
+    (left, right)
+}
+
+pub fn join(left: &mut QueuePair, right: &mut QueuePair) {
+    let (here, there) = (left.address(None).unwrap(), right.address(None).unwrap());
+    left.connect(&here, &there).unwrap();
+    right.connect(&there, &here).unwrap();
+}
+
+pub fn next_completion(completions: &mut CompletionQueue) -> Completion {
+    (0..10_000)
+        .find_map(|_| completions.wait(PATIENCE).unwrap().next())
+        .expect("a completion")
+}
+
+/// Settings that use windows on every device that has them. Elsewhere it skips the test.
+#[allow(unsafe_code, reason = "exercises the windows of Soft-RoCE too")]
+pub fn with_windows() -> QueuePairBuilder {
+    if !domain().device().limits().memory_windows {
+        skip("the device has no type 2 memory windows");
+    }
+    // SAFETY: tests that use these settings stay within their grants.
+    unsafe { QueuePair::builder().trust_peer_with_windows() }
+}
+
+/// Settings for each way in which this device can grant.
+pub fn grant_settings() -> Vec<QueuePairBuilder> {
+    let windows = domain().device().limits().memory_windows.then(with_windows);
+    windows
+        .into_iter()
+        .chain([QueuePair::builder().memory_windows(false)])
+        .collect()
+}
+
+impl Side {
+    pub fn new(settings: &QueuePairBuilder) -> Self {
+        let domain = domain();
+        let mut completions = CompletionQueue::new(domain.device(), 128).unwrap();
+        Self {
+            queue_pair: settings.build(&domain, &mut completions).unwrap(),
+            completions,
+            domain,
+        }
+    }
+
+    pub fn next(&mut self) -> Completion {
+        next_completion(&mut self.completions)
+    }
+
+    pub fn run(&mut self, work: Work<'_>) -> Completion {
+        self.queue_pair.post(work).unwrap();
+        self.next()
+    }
+
+    pub fn empty(&self, capacity: usize) -> Buffer {
+        Buffer::allocate(&self.domain, capacity).unwrap()
+    }
+
+    pub fn holding(&self, bytes: &[u8]) -> Buffer {
+        buffer_with(&self.domain, bytes)
+    }
+
+    pub fn expect_message(&mut self, capacity: usize) {
+        self.queue_pair.receive(self.empty(capacity), 0).unwrap();
+    }
+
+    /// Grants, and tells the peer on the same queue, which orders its accesses after the grant.
+    pub fn grant_to(&mut self, peer: &mut Self, buffer: Buffer, rights: Rights) -> Grant {
+        let grant = self.queue_pair.grant(buffer, rights).unwrap();
+        peer.expect_message(0);
+        assert_eq!(self.run(Work::send(self.empty(0))).result, Ok(()));
+        assert_eq!(peer.next().result, Ok(()));
+        grant
+    }
+
+    pub fn revoke(&mut self, grant: Grant) -> Buffer {
+        match self.queue_pair.revoke(grant, 9).unwrap() {
+            Revocation::Done(buffer) => buffer,
+            Revocation::Queued => {
+                let completion = self.next();
+                assert_eq!(
+                    (completion.operation, completion.tag),
+                    (Operation::Revoke, 9)
+                );
+                completion.buffer.unwrap()
+            }
+        }
+    }
+}
