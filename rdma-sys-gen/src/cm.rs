@@ -18,3 +18,23 @@ use crate::verbs::*;
 
 include!("generated/cm_types.rs");
 include!("generated/cm_table.rs");
+
+/// The inline `rdma_get_local_addr`.
+///
+/// # Safety
+/// `id` must be live.
+#[inline]
+pub unsafe fn rdma_get_local_addr(id: *mut rdma_cm_id) -> *mut sockaddr {
+    // SAFETY: the member lies inside the live identifier.
+    unsafe { &raw mut (*id).route.addr.__bindgen_anon_1.src_addr }
+}
+
+/// The inline `rdma_get_peer_addr`.
+///
+/// # Safety
+/// `id` must be live.
+#[inline]
+pub unsafe fn rdma_get_peer_addr(id: *mut rdma_cm_id) -> *mut sockaddr {
+    // SAFETY: the member lies inside the live identifier.
+    unsafe { &raw mut (*id).route.addr.__bindgen_anon_2.dst_addr }
+}
