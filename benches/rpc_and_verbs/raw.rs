@@ -93,11 +93,9 @@ impl Verbs {
             num_sge: 1,
         };
         // SAFETY: the range lies in `memory`, and is left alone until it completes.
-        ensure!(
-            unsafe { sys::ibv_post_recv(self.queue_pair.as_raw(), &mut request, &mut null_mut()) }
-                == 0,
-            "ibv_post_recv failed"
-        );
+        let code =
+            unsafe { sys::ibv_post_recv(self.queue_pair.as_raw(), &mut request, &mut null_mut()) };
+        ensure!(code == 0, "ibv_post_recv failed");
         Ok(())
     }
 
@@ -129,13 +127,12 @@ impl Verbs {
                 };
             first = request;
         }
+        if first.is_null() {
+            return Ok(());
+        }
         // SAFETY: inline bytes are copied during the call.
-        ensure!(
-            first.is_null()
-                || unsafe { sys::ibv_post_send(self.queue_pair.as_raw(), first, &mut null_mut()) }
-                    == 0,
-            "ibv_post_send failed"
-        );
+        let code = unsafe { sys::ibv_post_send(self.queue_pair.as_raw(), first, &mut null_mut()) };
+        ensure!(code == 0, "ibv_post_send failed");
         Ok(())
     }
 
@@ -152,11 +149,9 @@ impl Verbs {
         };
         (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address + offset as u64, key);
         // SAFETY: the range lies in `memory`, and is left alone until it completes.
-        ensure!(
-            unsafe { sys::ibv_post_send(self.queue_pair.as_raw(), &mut request, &mut null_mut()) }
-                == 0,
-            "ibv_post_send failed"
-        );
+        let code =
+            unsafe { sys::ibv_post_send(self.queue_pair.as_raw(), &mut request, &mut null_mut()) };
+        ensure!(code == 0, "ibv_post_send failed");
         Ok(())
     }
 
@@ -203,9 +198,8 @@ impl Verbs {
             let received = self.poll(&mut ids)?;
             for (message, &index) in messages.iter_mut().zip(received) {
                 // SAFETY: this receive has completed.
-                let Some(next) =
-                    answer(unsafe { self.bytes(index as usize * STRIDE, SMALL_BYTES) })?
-                else {
+                let bytes = unsafe { self.bytes(index as usize * STRIDE, SMALL_BYTES) };
+                let Some(next) = answer(bytes)? else {
                     return Ok(());
                 };
                 *message = next;
