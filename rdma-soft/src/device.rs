@@ -1,5 +1,6 @@
 //! An open context: the engine, its lock and its agent.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +16,14 @@ use crate::agent::{self, Signals};
 use crate::engine::Engine;
 use crate::profile::Profile;
 use crate::wire::Network;
-use crate::{Result, abi, require};
+use crate::{Result, Verb, abi, require};
+
+/// The open contexts, by the address of their C structure.
+static OPEN: Mutex<BTreeMap<usize, Arc<Device>>> = Mutex::new(BTreeMap::new());
+
+fn open_contexts() -> MutexGuard<'static, BTreeMap<usize, Arc<Device>>> {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub(crate) struct Device {
     engine: Mutex<Engine>,
@@ -36,6 +44,14 @@ impl Device {
             signals,
             agent: Mutex::new(None),
         }))
+    }
+
+    pub fn list_as(self: &Arc<Self>, context: usize) {
+        open_contexts().insert(context, self.clone());
+    }
+
+    pub fn behind(context: usize) -> Option<Arc<Self>> {
+        open_contexts().get(&context).cloned()
     }
 
     #[inline]
@@ -78,7 +94,8 @@ impl Device {
         Ok(())
     }
 
-    pub fn close(&self) {
+    pub fn close(self: &Arc<Self>) {
+        open_contexts().retain(|_, device| !Arc::ptr_eq(device, self));
         self.signals.stop();
         if let Some(agent) = self
             .agent
@@ -112,7 +129,12 @@ impl Device {
     }
 
     /// Destroys an object once its events are acknowledged, which libibverbs also waits for.
-    pub fn destroy(&self, mut attempt: impl FnMut(&mut Engine) -> Result<()>) -> Result<()> {
+    pub fn destroy(
+        &self,
+        verb: Option<Verb>,
+        mut attempt: impl FnMut(&mut Engine) -> Result<()>,
+    ) -> Result<()> {
+        verb.map_or(Ok(()), |verb| self.lock().enter(verb))?;
         loop {
             let outcome = attempt(&mut self.lock());
             if outcome != Err(Errno::AGAIN) {

@@ -58,7 +58,7 @@ pub(crate) fn check_route(profile: &Profile, route: &ibv_ah_attr, dgid: [u8; 16]
         route.dlid == lid()
     } else {
         gid(profile, route.grh.sgid_index.into()).ok_or(Errno::INVAL)?;
-        dgid[8..] == guid() && (!profile.infiniband || route.dlid == lid())
+        dgid[8..] == guid() && (!profile.needs_lid || route.dlid == lid())
     };
     if !local {
         explain(

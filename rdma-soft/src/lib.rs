@@ -8,15 +8,21 @@
 //! assert!(verbs.ibv_open_device.is_some());
 //! ```
 
+#![allow(unexpected_cfgs, reason = "`preload` is set by `cargo xtask soft`")]
+
 mod abi;
 mod agent;
 mod device;
 mod engine;
+mod faults;
 mod host;
 mod memlock;
 mod memory;
 mod profile;
 mod wire;
+
+pub use faults::{Faults, Verb};
+pub use profile::with_profile;
 
 /// The name under which the device is listed.
 pub const DEVICE_NAME: &str = "soft0";

@@ -171,6 +171,17 @@ impl Region {
         })
     }
 
+    /// A range of a mapping that the device itself has made.
+    pub fn within(mapping: Arc<Mapping>, offset: usize, len: usize) -> Result<Self> {
+        mapping.span().get(offset, len).ok_or(Errno::INVAL)?;
+        Ok(Self {
+            address: mapping.address + offset,
+            len,
+            _charge: None,
+            _mapping: Some(mapping),
+        })
+    }
+
     #[inline]
     pub fn span(&self) -> Span<'_> {
         // SAFETY: whoever made the region vouched for the memory, or `_mapping` keeps it.

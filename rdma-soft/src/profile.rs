@@ -1,5 +1,43 @@
 //! The limits and features of the device.
 
+use std::cell::RefCell;
+
+use rustix::io::Errno;
+
+use crate::{Result, host};
+
+const VARIABLE: &str = "RDMA_SOFT_PROFILE";
+
+thread_local! {
+    static OVERRIDE: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Runs `open` with `names` in place of `RDMA_SOFT_PROFILE`, for the contexts that this thread
+/// opens meanwhile. They keep that profile for life. An unknown name fails the opening with `EINVAL`.
+///
+/// `names` is a list with commas:
+///
+/// | Name | Effect |
+/// |---|---|
+/// | `default` | Every feature, on one RoCE port |
+/// | `no-windows`, `no-srq`, `no-atomics` | The feature is absent |
+/// | `purge` | Destroying or resetting a QP removes its unpolled completions |
+/// | `small` | 48 inline bytes, 3 SGEs (1 for READ), 1,024 requests, 4,096 CQ entries, 1 MiB messages, 2 READs in flight |
+/// | `infiniband` | The link layer is InfiniBand, and a route needs the peer's LID |
+/// | `ports` | Two ports, of which the first is down |
+/// | `gid-holes` | The GID table starts at slot 4 |
+/// | `reorder`, `reorder=SEED` | [`Faults::reorder`](crate::Faults::reorder) from the start |
+pub fn with_profile<T>(names: &str, open: impl FnOnce() -> T) -> T {
+    struct Restore(Option<String>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            OVERRIDE.set(self.0.take());
+        }
+    }
+    let _restore = Restore(OVERRIDE.replace(Some(names.into())));
+    open()
+}
+
 /// What the device offers.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
@@ -9,6 +47,9 @@ pub(crate) struct Profile {
     /// Destroying or resetting a QP removes its unpolled completions.
     pub purge: bool,
     pub infiniband: bool,
+    /// A route with a GID must have the right LID as well.
+    pub needs_lid: bool,
+    pub reorder: Option<u64>,
     /// Only the last port is up.
     pub ports: u8,
     /// The first GID slot that is filled.
@@ -23,12 +64,14 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub const DEFAULT: Self = Self {
+    const DEFAULT: Self = Self {
         windows: true,
         srq: true,
         atomics: true,
         purge: false,
         infiniband: false,
+        needs_lid: false,
+        reorder: None,
         ports: 1,
         first_gid: 0,
         max_inline: 1024,
@@ -39,6 +82,47 @@ impl Profile {
         max_message: 1 << 31,
         max_rd_atomic: 16,
     };
+
+    /// The profile for a context that is opened now.
+    pub fn selected(preloaded: bool) -> Result<Self> {
+        let from_environment =
+            || std::env::var_os(VARIABLE).map(|names| names.to_string_lossy().into_owned());
+        let names = OVERRIDE.with_borrow(Clone::clone).or_else(from_environment);
+        let Some(names) = names.filter(|names| !names.is_empty()) else {
+            // Many C programs route by LID unless told otherwise, so they get a port that takes either.
+            return Ok(Self {
+                infiniband: preloaded,
+                ..Self::DEFAULT
+            });
+        };
+        names.split(',').try_fold(Self::DEFAULT, |profile, name| {
+        profile.with(name.trim()).ok_or_else(|| {
+            host::explain(&format!("{VARIABLE} has the unknown name {name:?}; choose from default, no-windows, no-srq, no-atomics, purge, small, infiniband, ports, gid-holes and reorder[=SEED]"));
+            Errno::INVAL
+        })
+    })
+    }
+
+    fn with(mut self, name: &str) -> Option<Self> {
+        match name {
+            "default" => {}
+            "no-windows" => self.windows = false,
+            "no-srq" => self.srq = false,
+            "no-atomics" => self.atomics = false,
+            "purge" => self.purge = true,
+            "infiniband" => (self.infiniband, self.needs_lid) = (true, true),
+            "ports" => self.ports = 2,
+            "gid-holes" => self.first_gid = 4,
+            "reorder" => self.reorder = Some(1),
+            "small" => {
+                (self.max_inline, self.max_sge, self.max_sge_rd) = (48, 3, 1);
+                (self.max_wr, self.max_cqe) = (1024, 4096);
+                (self.max_message, self.max_rd_atomic) = (1 << 20, 2);
+            }
+            _ => self.reorder = Some(name.strip_prefix("reorder=")?.parse().ok()?),
+        }
+        Some(self)
+    }
 
     pub fn has_port(&self, port: u32) -> bool {
         (1..=u32::from(self.ports)).contains(&port)

@@ -19,6 +19,7 @@ pub(super) fn gid_bytes(gid: ibv_gid) -> [u8; 16] {
     unsafe { gid.raw }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_create_ah"))]
 pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
     // SAFETY: the caller passes a live PD and an address.
     let (owner, context, attr) = unsafe { (PdHandle::of(pd), (*pd).context, &*attr) };
@@ -41,6 +42,7 @@ pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_att
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_destroy_ah"))]
 pub(super) unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the caller gives up a live address handle.
     unsafe {
@@ -51,6 +53,7 @@ pub(super) unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
     }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_init_ah_from_wc"))]
 pub(super) unsafe extern "C" fn init_ah_from_wc(
     context: *mut ibv_context,
     port_num: u8,
@@ -87,6 +90,7 @@ pub(super) unsafe extern "C" fn init_ah_from_wc(
     0
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_create_ah_from_wc"))]
 pub(super) unsafe extern "C" fn create_ah_from_wc(
     pd: *mut ibv_pd,
     wc: *mut ibv_wc,

@@ -12,7 +12,7 @@ use super::cq::CqHandle;
 use super::handle::{Handle, or_minus_one, or_null};
 use super::qp::QpHandle;
 use super::srq::SrqHandle;
-use super::{cq, memory, post, query};
+use super::{cq, cq_ex, device_memory, memory, post, qp_ex, query};
 use crate::device::Device;
 use crate::engine::Subject;
 use crate::profile::Profile;
@@ -20,12 +20,19 @@ use crate::{DEVICE_NAME, host};
 
 type ContextHandle = Handle<verbs_context, Arc<OwnedFd>>;
 
-static DEVICE: LazyLock<ibv_device> = LazyLock::new(|| ibv_device {
-    node_type: IBV_NODE_CA,
-    transport_type: IBV_TRANSPORT_IB,
-    name: c_text(DEVICE_NAME),
-    dev_name: c_text(DEVICE_NAME),
-    ..Default::default()
+/// Vendor libraries decide whether a device is theirs by reading what follows its structure.
+#[repr(C)]
+struct Listed(ibv_device, [usize; 16]);
+
+static DEVICE: LazyLock<Listed> = LazyLock::new(|| {
+    let device = ibv_device {
+        node_type: IBV_NODE_CA,
+        transport_type: IBV_TRANSPORT_IB,
+        name: c_text(DEVICE_NAME),
+        dev_name: c_text(DEVICE_NAME),
+        ..Default::default()
+    };
+    Listed(device, [0; 16])
 });
 
 pub(super) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
@@ -45,18 +52,20 @@ pub(super) unsafe fn device_of<'a>(context: *mut ibv_context) -> &'a Arc<Device>
     unsafe { &ContextHandle::of(extended(context)).device }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_get_device_list"))]
 pub(super) unsafe extern "C" fn get_device_list(count: *mut c_int) -> *mut *mut ibv_device {
     // SAFETY: the count is null or writable.
     if let Some(count) = unsafe { count.as_mut() } {
         *count = 1;
     }
     Box::into_raw(Box::new([
-        ptr::from_ref(&*DEVICE).cast_mut(),
+        ptr::from_ref(&*DEVICE).cast::<ibv_device>().cast_mut(),
         ptr::null_mut(),
     ]))
     .cast()
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_free_device_list"))]
 pub(super) unsafe extern "C" fn free_device_list(list: *mut *mut ibv_device) {
     if !list.is_null() {
         // SAFETY: the list is the box that `get_device_list` made.
@@ -64,26 +73,31 @@ pub(super) unsafe extern "C" fn free_device_list(list: *mut *mut ibv_device) {
     }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_get_device_name"))]
 pub(super) extern "C" fn get_device_name(_: *mut ibv_device) -> *const c_char {
-    DEVICE.name.as_ptr()
+    DEVICE.0.name.as_ptr()
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_get_device_guid"))]
 pub(super) extern "C" fn get_device_guid(_: *mut ibv_device) -> u64 {
     u64::from_ne_bytes(host::guid())
 }
 
 /// Nothing is pinned, so a fork cannot separate the device from the program's pages.
+#[cfg_attr(preload, unsafe(export_name = "ibv_is_fork_initialized"))]
 pub(super) extern "C" fn is_fork_initialized() -> ibv_fork_status {
     IBV_FORK_UNNEEDED
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_fork_init"))]
 pub(super) extern "C" fn fork_init() -> c_int {
     0
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_open_device"))]
 pub(super) extern "C" fn open_device(listed: *mut ibv_device) -> *mut ibv_context {
     or_null(|| {
-        let device = Device::open(Profile::DEFAULT)?;
+        let device = Device::open(Profile::selected(super::PRELOADED)?)?;
         let events = device.lock().async_descriptor();
         let context = ibv_context {
             device: listed,
@@ -107,17 +121,23 @@ pub(super) extern "C" fn open_device(listed: *mut ibv_device) -> *mut ibv_contex
         let whole = verbs_context {
             query_port: Some(query::query_port_sized),
             query_device_ex: Some(query::query_device_ex),
+            create_cq_ex: Some(cq_ex::create_cq_ex),
+            create_qp_ex: Some(qp_ex::create_qp_ex),
+            alloc_dm: Some(device_memory::alloc_dm),
+            free_dm: Some(device_memory::free_dm),
+            reg_dm_mr: Some(device_memory::reg_dm_mr),
             sz: size_of::<verbs_context>(),
             context,
             ..Default::default()
         };
         let whole = ContextHandle::create(whole, &device, 0, events);
-        Ok(whole
-            .wrapping_byte_add(offset_of!(verbs_context, context))
-            .cast())
+        let context = whole.wrapping_byte_add(offset_of!(verbs_context, context));
+        device.list_as(context.addr());
+        Ok(context.cast())
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_close_device"))]
 pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {
     // SAFETY: the caller gives up a live context.
     unsafe {
@@ -128,6 +148,7 @@ pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int
     }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_get_async_event"))]
 pub(super) unsafe extern "C" fn get_async_event(
     context: *mut ibv_context,
     out: *mut ibv_async_event,
@@ -142,13 +163,17 @@ pub(super) unsafe extern "C" fn get_async_event(
             event_type,
             ..Default::default()
         };
-        // The union's pointers share their storage.
-        event.element.qp = ptr::with_exposed_provenance_mut(handle);
+        match event_type {
+            IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR => event.element.port_num = handle as c_int,
+            // The union's pointers share their storage.
+            _ => event.element.qp = ptr::with_exposed_provenance_mut(handle),
+        }
         // SAFETY: the caller passes room for an event.
         unsafe { out.write(event) };
     }))
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_ack_async_event"))]
 pub(super) unsafe extern "C" fn ack_async_event(event: *mut ibv_async_event) {
     // SAFETY: the event is one that we gave out, so its type tells which member is set, and that
     // object cannot be destroyed before this acknowledgement.

@@ -9,15 +9,18 @@ use rdma_sys_gen::*;
 use rustix::io::Errno;
 
 use super::context::device_of;
+use super::cq_ex;
 use super::handle::{Handle, errno_value, or_minus_one, or_null};
+use super::turn::Turn;
 use crate::engine::{Completion, Subject};
-use crate::require;
+use crate::{Verb, require};
 
 type ChannelHandle = Handle<ibv_comp_channel, Arc<OwnedFd>>;
 
 /// Every CQ has the extended structure, which begins like the plain one.
-pub(super) type CqHandle = Handle<ibv_cq_ex>;
+pub(super) type CqHandle = Handle<ibv_cq_ex, Turn<Completion>>;
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_create_comp_channel"))]
 pub(super) unsafe extern "C" fn create_comp_channel(
     context: *mut ibv_context,
 ) -> *mut ibv_comp_channel {
@@ -34,6 +37,7 @@ pub(super) unsafe extern "C" fn create_comp_channel(
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_destroy_comp_channel"))]
 pub(super) unsafe extern "C" fn destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
     // SAFETY: the caller gives up a live channel.
     unsafe {
@@ -43,6 +47,7 @@ pub(super) unsafe extern "C" fn destroy_comp_channel(channel: *mut ibv_comp_chan
     }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_create_cq"))]
 pub(super) unsafe extern "C" fn create_cq(
     context: *mut ibv_context,
     cqe: c_int,
@@ -70,14 +75,15 @@ pub(super) unsafe extern "C" fn create_cq(
             cq_context,
             handle,
             cqe,
-            ..Default::default()
+            ..cq_ex::operations()
         };
-        let cq = CqHandle::create(raw, device, handle, ());
+        let cq = CqHandle::create(raw, device, handle, Turn::default());
         engine.set_handle(Subject::Cq(handle), cq.expose_provenance());
         Ok(cq.cast())
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_resize_cq"))]
 pub(super) unsafe extern "C" fn resize_cq(raw: *mut ibv_cq, cqe: c_int) -> c_int {
     // SAFETY: the caller passes a live CQ.
     let cq = unsafe { CqHandle::of(raw) };
@@ -90,11 +96,13 @@ pub(super) unsafe extern "C" fn resize_cq(raw: *mut ibv_cq, cqe: c_int) -> c_int
     )
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_destroy_cq"))]
 pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the caller gives up a live CQ.
     unsafe {
         CqHandle::destroy(cq, |cq| {
-            cq.device.destroy(|engine| engine.destroy_cq(cq.index))
+            cq.device
+                .destroy(Some(Verb::DestroyCq), |engine| engine.destroy_cq(cq.index))
         })
     }
 }
@@ -137,10 +145,10 @@ pub(super) unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, out: *mut 
 pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     // SAFETY: the caller passes a live CQ.
     let cq = unsafe { CqHandle::of(cq) };
-    cq.device.lock().arm_cq(cq.index, solicited_only != 0);
-    0
+    errno_value(cq.device.lock().arm_cq(cq.index, solicited_only != 0))
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_get_cq_event"))]
 pub(super) unsafe extern "C" fn get_cq_event(
     channel: *mut ibv_comp_channel,
     out: *mut *mut ibv_cq,
@@ -161,6 +169,7 @@ pub(super) unsafe extern "C" fn get_cq_event(
     }))
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_ack_cq_events"))]
 pub(super) unsafe extern "C" fn ack_cq_events(cq: *mut ibv_cq, count: c_uint) {
     // SAFETY: the caller passes a live CQ.
     let cq = unsafe { CqHandle::of(cq) };

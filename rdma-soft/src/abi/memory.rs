@@ -9,12 +9,13 @@ use super::context::device_of;
 use super::handle::{Handle, or_null};
 use crate::engine::check_access;
 use crate::memory::Region;
-use crate::{Result, require};
+use crate::{Result, Verb, require};
 
 pub(super) type PdHandle = Handle<ibv_pd>;
 pub(super) type MrHandle = Handle<ibv_mr>;
 pub(super) type MwHandle = Handle<ibv_mw>;
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_alloc_pd"))]
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: the caller passes a live context.
     let device = unsafe { device_of(context) };
@@ -29,6 +30,7 @@ pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_dealloc_pd"))]
 pub(super) unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
     // SAFETY: the caller gives up a live PD.
     unsafe { PdHandle::destroy(pd, |pd| pd.device.lock().dealloc_pd(pd.index)) }
@@ -77,6 +79,7 @@ pub(super) unsafe fn register(
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_reg_mr_iova2"))]
 pub(super) unsafe extern "C" fn reg_mr_iova2(
     pd: *mut ibv_pd,
     addr: *mut c_void,
@@ -92,6 +95,7 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
     }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_reg_mr_iova"))]
 pub(super) unsafe extern "C" fn reg_mr_iova(
     pd: *mut ibv_pd,
     addr: *mut c_void,
@@ -103,6 +107,7 @@ pub(super) unsafe extern "C" fn reg_mr_iova(
     unsafe { reg_mr_iova2(pd, addr, length, iova, access as c_uint) }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_reg_mr"))]
 pub(super) unsafe extern "C" fn reg_mr(
     pd: *mut ibv_pd,
     addr: *mut c_void,
@@ -113,9 +118,14 @@ pub(super) unsafe extern "C" fn reg_mr(
     unsafe { reg_mr_iova(pd, addr, length, addr.addr() as u64, access) }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_dereg_mr"))]
 pub(super) unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the caller gives up a live region.
-    unsafe { MrHandle::destroy(mr, |mr| mr.device.lock().remove_key(mr.index)) }
+    unsafe {
+        MrHandle::destroy(mr, |mr| {
+            mr.device.lock().remove_key(Verb::DeregMr, mr.index)
+        })
+    }
 }
 
 pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut ibv_mw {
@@ -140,5 +150,9 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) ->
 
 pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
     // SAFETY: the caller gives up a live window.
-    unsafe { MwHandle::destroy(mw, |mw| mw.device.lock().remove_key(mw.index)) }
+    unsafe {
+        MwHandle::destroy(mw, |mw| {
+            mw.device.lock().remove_key(Verb::DeallocMw, mw.index)
+        })
+    }
 }

@@ -1,24 +1,35 @@
 //! The C face of the device. Each function has the contract of the verb that it is named after;
 //! it turns pointers into numbers and slices, and leaves the rest to the engine.
+//!
+//! `cargo xtask soft` builds with `--cfg preload`, which gives the functions their C names. It is
+//! not a Cargo feature, because `--all-features` would then put those names into Rust programs.
 
 #![allow(unsafe_code, reason = "this module is the C ABI")]
 
 mod address;
+mod batch;
 mod context;
 mod cq;
+mod cq_ex;
+mod device_memory;
 mod handle;
 mod memory;
 mod post;
 mod qp;
+mod qp_ex;
 mod query;
 mod srq;
+mod turn;
+mod unsupported;
 
 use std::mem::MaybeUninit;
 
 use rdma_sys_gen::Verbs;
 
+const PRELOADED: bool = cfg!(preload);
+
 pub(crate) static VERBS: Verbs = {
-    let mut verbs = Verbs::EMPTY;
+    let mut verbs = unsupported::VERBS;
     verbs.ibv_get_device_list = Some(context::get_device_list);
     verbs.ibv_free_device_list = Some(context::free_device_list);
     verbs.ibv_get_device_name = Some(context::get_device_name);
@@ -41,6 +52,7 @@ pub(crate) static VERBS: Verbs = {
     verbs.ibv_reg_mr = Some(memory::reg_mr);
     verbs.ibv_reg_mr_iova = Some(memory::reg_mr_iova);
     verbs.ibv_reg_mr_iova2 = Some(memory::reg_mr_iova2);
+    verbs.ibv_reg_dmabuf_mr = Some(device_memory::reg_dmabuf_mr);
     verbs.ibv_dereg_mr = Some(memory::dereg_mr);
     verbs.ibv_create_comp_channel = Some(cq::create_comp_channel);
     verbs.ibv_destroy_comp_channel = Some(cq::destroy_comp_channel);
@@ -54,6 +66,7 @@ pub(crate) static VERBS: Verbs = {
     verbs.ibv_query_srq = Some(srq::query_srq);
     verbs.ibv_destroy_srq = Some(srq::destroy_srq);
     verbs.ibv_create_qp = Some(qp::create_qp);
+    verbs.ibv_qp_to_qp_ex = Some(qp_ex::qp_to_qp_ex);
     verbs.ibv_modify_qp = Some(qp::modify_qp);
     verbs.ibv_query_qp = Some(qp::query_qp);
     verbs.ibv_query_qp_data_in_order = Some(qp::query_qp_data_in_order);

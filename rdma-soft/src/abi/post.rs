@@ -15,7 +15,7 @@ use super::srq::SrqHandle;
 use crate::engine::{Action, Bind, Engine};
 use crate::memory::Span;
 use crate::wire::{Header, Op, flag};
-use crate::{Result, require};
+use crate::{Result, Verb, require};
 
 /// # Safety
 /// The window, and the region unless it is null, must be live.
@@ -194,6 +194,15 @@ pub(super) unsafe extern "C" fn post_send(
         })
     };
     engine.start_sends(qp.index);
+    if status == 0
+        && let Err(error) = engine.enter(Verb::SendDoorbell)
+    {
+        // SAFETY: `bad` is null or has room for a pointer.
+        if let Some(bad) = unsafe { bad.as_mut() } {
+            *bad = ptr::null_mut();
+        }
+        return errno_value(Err(error));
+    }
     status
 }
 

@@ -7,23 +7,41 @@ use rdma_sys_gen::*;
 use rustix::io::Errno;
 
 use super::address::gid_bytes;
+use super::batch::Batch;
 use super::cq::CqHandle;
 use super::handle::{Handle, errno_value, or_null};
 use super::memory::PdHandle;
+use super::qp_ex;
 use super::srq::SrqHandle;
+use super::turn::Turn;
 use crate::engine::{QpPlan, Subject};
-use crate::{host, require};
+use crate::{Verb, host, require};
 
 /// Every QP has the extended structure, which begins with the plain one.
 pub(super) type QpHandle = Handle<ibv_qp_ex, QpExtra>;
 
 pub(super) struct QpExtra {
     pub transport: ibv_qp_type,
+    /// Whether it was created for `ibv_wr_*`.
+    pub extended: bool,
+    pub batch: Turn<Batch>,
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_create_qp"))]
 pub(super) unsafe extern "C" fn create_qp(
     pd: *mut ibv_pd,
     init: *mut ibv_qp_init_attr,
+) -> *mut ibv_qp {
+    // SAFETY: the contract is the same.
+    unsafe { create_with_operations(pd, init, None) }
+}
+
+/// # Safety
+/// As for `ibv_create_qp`.
+pub(super) unsafe fn create_with_operations(
+    pd: *mut ibv_pd,
+    init: *mut ibv_qp_init_attr,
+    operations: Option<u64>,
 ) -> *mut ibv_qp {
     // SAFETY: the caller passes a live PD, and attributes that we may update.
     let (owner, context, init) = unsafe { (PdHandle::of(pd), (*pd).context, &mut *init) };
@@ -76,11 +94,13 @@ pub(super) unsafe extern "C" fn create_qp(
         };
         let extra = QpExtra {
             transport: init.qp_type,
+            extended: operations.is_some(),
+            batch: Turn::new(Batch::new(operations.unwrap_or(0), &plan.cap)),
         };
         let qp = QpHandle::create(
             ibv_qp_ex {
                 qp_base,
-                ..Default::default()
+                ..qp_ex::operations()
             },
             device,
             handle,
@@ -91,6 +111,7 @@ pub(super) unsafe extern "C" fn create_qp(
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_modify_qp"))]
 pub(super) unsafe extern "C" fn modify_qp(
     raw: *mut ibv_qp,
     attr: *mut ibv_qp_attr,
@@ -111,6 +132,7 @@ pub(super) unsafe extern "C" fn modify_qp(
     errno_value(state.map(|state| unsafe { (*raw).state = state }))
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_query_qp"))]
 pub(super) unsafe extern "C" fn query_qp(
     raw: *mut ibv_qp,
     out: *mut ibv_qp_attr,
@@ -141,15 +163,18 @@ pub(super) unsafe extern "C" fn query_qp(
 }
 
 /// `memcpy` may store a message's bytes in any order.
+#[cfg_attr(preload, unsafe(export_name = "ibv_query_qp_data_in_order"))]
 pub(super) extern "C" fn query_qp_data_in_order(_: *mut ibv_qp, _: ibv_wr_opcode, _: u32) -> c_int {
     0
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_destroy_qp"))]
 pub(super) unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the caller gives up a live QP.
     unsafe {
         QpHandle::destroy(qp, |qp| {
-            qp.device.destroy(|engine| engine.destroy_qp(qp.index))
+            qp.device
+                .destroy(Some(Verb::DestroyQp), |engine| engine.destroy_qp(qp.index))
         })
     }
 }

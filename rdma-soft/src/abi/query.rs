@@ -70,6 +70,7 @@ unsafe fn write_sized<T>(value: &T, out: *mut T, size: usize) {
     }
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_query_device"))]
 pub(super) unsafe extern "C" fn query_device(
     context: *mut ibv_context,
     out: *mut ibv_device_attr,
@@ -90,6 +91,7 @@ pub(super) unsafe extern "C" fn query_device_ex(
     let attr = ibv_device_attr_ex {
         orig_attr,
         device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+        max_dm_size: super::device_memory::CAPACITY as u64,
         phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
         ..Default::default()
     };
@@ -141,6 +143,7 @@ pub(super) unsafe extern "C" fn query_port_sized(
     )
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_query_port"))]
 pub(super) unsafe extern "C" fn query_port(
     context: *mut ibv_context,
     port: u8,
@@ -177,6 +180,7 @@ fn gid_entry(profile: &Profile, port_num: u32, gid_index: u32) -> Result<ibv_gid
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_query_gid"))]
 pub(super) unsafe extern "C" fn query_gid(
     context: *mut ibv_context,
     port: u8,
@@ -196,6 +200,7 @@ pub(super) unsafe extern "C" fn query_gid(
     or_minus_one(gid.map(|gid| unsafe { out.write(gid) }))
 }
 
+#[cfg_attr(preload, unsafe(export_name = "_ibv_query_gid_ex"))]
 pub(super) unsafe extern "C" fn query_gid_ex(
     context: *mut ibv_context,
     port: u32,
@@ -211,6 +216,7 @@ pub(super) unsafe extern "C" fn query_gid_ex(
     errno_value(entry.map(|entry| unsafe { write_sized(&entry, out, size) }))
 }
 
+#[cfg_attr(preload, unsafe(export_name = "_ibv_query_gid_table"))]
 pub(super) unsafe extern "C" fn query_gid_table(
     context: *mut ibv_context,
     out: *mut ibv_gid_entry,
@@ -235,6 +241,7 @@ pub(super) unsafe extern "C" fn query_gid_table(
     entries.len() as isize
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_query_pkey"))]
 pub(super) unsafe extern "C" fn query_pkey(
     context: *mut ibv_context,
     port: u8,
@@ -247,6 +254,7 @@ pub(super) unsafe extern "C" fn query_pkey(
     or_minus_one(require(valid, Errno::INVAL).map(|()| unsafe { out.write(DEFAULT_PKEY) }))
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_get_pkey_index"))]
 pub(super) unsafe extern "C" fn get_pkey_index(
     context: *mut ibv_context,
     port: u8,
@@ -255,4 +263,18 @@ pub(super) unsafe extern "C" fn get_pkey_index(
     // SAFETY: the caller passes a live context.
     let found = pkey == DEFAULT_PKEY && unsafe { device_of(context) }.profile.has_port(port.into());
     or_minus_one(require(found, Errno::NOENT))
+}
+
+/// A private symbol of libibverbs, which `ibv_devinfo` uses. It gives 1 for RoCE v2, else 0.
+#[cfg(preload)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_query_gid_type(
+    context: *mut ibv_context,
+    _: u8,
+    _: u32,
+    out: *mut u32,
+) -> c_int {
+    // SAFETY: the caller passes a live context and room for the type.
+    unsafe { out.write((!device_of(context).profile.infiniband).into()) };
+    0
 }

@@ -11,6 +11,7 @@ use crate::engine::Subject;
 
 pub(super) type SrqHandle = Handle<ibv_srq>;
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_create_srq"))]
 pub(super) unsafe extern "C" fn create_srq(
     pd: *mut ibv_pd,
     init: *mut ibv_srq_init_attr,
@@ -34,6 +35,7 @@ pub(super) unsafe extern "C" fn create_srq(
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_modify_srq"))]
 pub(super) unsafe extern "C" fn modify_srq(
     srq: *mut ibv_srq,
     attr: *mut ibv_srq_attr,
@@ -48,6 +50,7 @@ pub(super) unsafe extern "C" fn modify_srq(
     })
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_query_srq"))]
 pub(super) unsafe extern "C" fn query_srq(srq: *mut ibv_srq, out: *mut ibv_srq_attr) -> c_int {
     // SAFETY: the caller passes a live SRQ and room for its attributes.
     unsafe {
@@ -57,11 +60,13 @@ pub(super) unsafe extern "C" fn query_srq(srq: *mut ibv_srq, out: *mut ibv_srq_a
     0
 }
 
+#[cfg_attr(preload, unsafe(export_name = "ibv_destroy_srq"))]
 pub(super) unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the caller gives up a live SRQ.
     unsafe {
         SrqHandle::destroy(srq, |srq| {
-            srq.device.destroy(|engine| engine.destroy_srq(srq.index))
+            srq.device
+                .destroy(None, |engine| engine.destroy_srq(srq.index))
         })
     }
 }

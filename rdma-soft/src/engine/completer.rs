@@ -43,6 +43,9 @@ impl Qp {
 
     #[inline]
     pub fn advance_sends(&mut self, shared: &mut Resources, read_report: bool) -> bool {
+        if shared.sabotage.transfers_held {
+            return false;
+        }
         self.try_advance_sends(shared, read_report)
             .unwrap_or_else(|status| {
                 if self.has_sends() {

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::events::{AsyncEvent, EventQueue, EventSource, Subject};
 use super::{Engine, Resources};
-use crate::{Result, require};
+use crate::{Result, Verb, require};
 
 /// A work completion, and what polling it releases.
 #[derive(Clone, Copy, Debug, Default)]
@@ -51,9 +51,18 @@ pub(super) struct Channel {
 }
 
 impl Resources {
-    /// Adds a completion, and raises the event if the queue is armed for it.
     #[inline]
     pub(super) fn complete(&mut self, index: u32, completion: Completion, solicited: bool) {
+        if self.sabotage.delays_completions() {
+            self.delay(index, completion, solicited);
+        } else {
+            self.land(index, completion, solicited);
+        }
+    }
+
+    /// Adds a completion, and raises the event if the queue is armed for it.
+    #[inline]
+    pub(super) fn land(&mut self, index: u32, completion: Completion, solicited: bool) {
         let cq = &mut self.cqs[index];
         if cq.entries.len() < cq.capacity {
             cq.entries.push_back(completion);
@@ -77,6 +86,7 @@ impl Resources {
 
 impl Engine {
     pub fn create_channel(&mut self) -> Result<(u32, std::sync::Arc<std::os::fd::OwnedFd>)> {
+        self.enter(Verb::CreateCompChannel)?;
         let queue = EventQueue::new()?;
         let descriptor = queue.descriptor.clone();
         Ok((
@@ -98,6 +108,7 @@ impl Engine {
     }
 
     pub fn create_cq(&mut self, capacity: u32, channel: Option<u32>) -> Result<u32> {
+        self.enter(Verb::CreateCq)?;
         require(
             (1..=self.shared.profile.max_cqe).contains(&capacity),
             Errno::INVAL,
@@ -151,7 +162,9 @@ impl Engine {
         limit: usize,
         mut take: impl FnMut(usize, &Completion),
     ) -> Result<usize> {
-        if self.shared.cqs[index].entries.len() < limit {
+        if self.shared.sabotage.delays_completions() {
+            self.poll_with_delays();
+        } else if self.shared.cqs[index].entries.len() < limit {
             self.poll();
         }
         let cq = &mut self.shared.cqs[index];
@@ -172,14 +185,17 @@ impl Engine {
         Ok(count)
     }
 
-    pub fn arm_cq(&mut self, index: u32, solicited_only: bool) {
+    pub fn arm_cq(&mut self, index: u32, solicited_only: bool) -> Result<()> {
+        self.enter(Verb::ReqNotifyCq)?;
         // What has arrived by now would already be in a NIC's queue, and must raise no event.
         self.park_where(|qp, _| qp.send_cq == index || qp.recv_cq == index);
+        self.shared.land_before_arming(index);
         let armed = &mut self.shared.cqs[index].armed;
         *armed = (*armed).max(if solicited_only {
             Armed::Solicited
         } else {
             Armed::Any
         });
+        Ok(())
     }
 }

@@ -56,6 +56,7 @@ pub(crate) enum Subject {
     Cq(u32),
     Qp(u32),
     Srq(u32),
+    Port,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -12,6 +12,7 @@ mod qp;
 mod recv_queue;
 mod requester;
 mod responder;
+mod sabotage;
 mod send_queue;
 mod table;
 mod transition;
@@ -34,7 +35,7 @@ use crate::agent::Signals;
 use crate::memory::Region;
 use crate::profile::Profile;
 use crate::wire::{Network, QP_INDEX_BITS};
-use crate::{Result, require};
+use crate::{Result, Verb, require};
 
 pub(crate) const MAX_QPS: u32 = 1 << QP_INDEX_BITS;
 pub(crate) const MAX_OBJECTS: u32 = 1 << 20;
@@ -53,6 +54,8 @@ pub(crate) struct Engine {
     /// How many objects each protection domain holds.
     pd_users: Table<u32>,
     serials: u64,
+    /// The port that can be up. Its handle is its number.
+    port: EventSource,
 }
 
 /// What QPs work with.
@@ -65,12 +68,13 @@ struct Resources {
     async_events: EventQueue<AsyncEvent>,
     network: Option<Network>,
     signals: Arc<Signals>,
+    sabotage: sabotage::Sabotage,
 }
 
 impl Resources {
     #[inline]
     fn port_is_up(&self, port: u8) -> bool {
-        port == self.profile.ports
+        port == self.profile.ports && !self.sabotage.port_down
     }
 }
 
@@ -88,7 +92,7 @@ fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
 
 impl Engine {
     pub fn new(profile: Profile, signals: Arc<Signals>) -> Result<Self> {
-        Ok(Self {
+        let mut engine = Self {
             qps: Table::new(MAX_QPS),
             schedule: progress::Schedule::default(),
             shared: Resources {
@@ -100,10 +104,17 @@ impl Engine {
                 async_events: EventQueue::new()?,
                 network: None,
                 signals,
+                sabotage: sabotage::Sabotage::default(),
             },
             pd_users: Table::new(MAX_OBJECTS),
             serials: 0,
-        })
+            port: EventSource {
+                handle: profile.ports.into(),
+                unacknowledged: 0,
+            },
+        };
+        engine.reorder(profile.reorder);
+        Ok(engine)
     }
 
     pub fn join(&mut self, network: Network) {
@@ -124,6 +135,7 @@ impl Engine {
     }
 
     pub fn alloc_pd(&mut self) -> Result<u32> {
+        self.enter(Verb::AllocPd)?;
         self.pd_users.insert(0)
     }
 
@@ -144,6 +156,7 @@ impl Engine {
 
     /// Gives the key of a region whose first byte requests call `base`.
     pub fn register(&mut self, pd: u32, memory: Region, base: u64, access: u32) -> Result<u32> {
+        self.enter(Verb::RegMr)?;
         self.shared
             .keys
             .add_region(pd, memory, base, access)
@@ -153,6 +166,7 @@ impl Engine {
     pub fn alloc_window(&mut self, pd: u32, kind: ibv_mw_type) -> Result<u32> {
         require(self.shared.profile.windows, Errno::OPNOTSUPP)?;
         require(matches!(kind, IBV_MW_TYPE_1 | IBV_MW_TYPE_2), Errno::INVAL)?;
+        self.enter(Verb::AllocMw)?;
         self.shared
             .keys
             .add_window(pd, kind)
@@ -160,7 +174,8 @@ impl Engine {
     }
 
     /// Removes a region or a window.
-    pub fn remove_key(&mut self, key: u32) -> Result<()> {
+    pub fn remove_key(&mut self, verb: Verb, key: u32) -> Result<()> {
+        self.enter(verb)?;
         self.shared.keys.remove(key).map(|pd| self.release_pd(pd))
     }
 
@@ -168,7 +183,7 @@ impl Engine {
         self.shared.async_events.descriptor.clone()
     }
 
-    /// The next event's type, and the handle that it is about.
+    /// The next event's type, and the handle or the port that it is about.
     pub fn take_async_event(&mut self) -> Option<(ibv_event_type, usize)> {
         let event = self.shared.async_events.pop()?;
         Some((event.kind, self.deliver_event(event.subject)))
@@ -179,6 +194,7 @@ impl Engine {
             Subject::Cq(index) => &mut self.shared.cqs[index].source,
             Subject::Qp(index) => &mut self.qps[index].source,
             Subject::Srq(index) => &mut self.shared.recv_queues[index].source,
+            Subject::Port => &mut self.port,
         }
     }
 

@@ -7,7 +7,7 @@ use super::Engine;
 use super::send_queue::{Action, Request};
 use crate::memory::Span;
 use crate::wire::Op;
-use crate::{Result, require};
+use crate::{Result, Verb, require};
 
 impl Engine {
     /// Queues a request. Nothing happens to it before [`Engine::start_sends`].
@@ -21,6 +21,7 @@ impl Engine {
         list: &[ibv_sge],
         read_inline: impl Fn(&ibv_sge) -> Span<'a>,
     ) -> Result<()> {
+        self.enter(Verb::PostSend)?;
         let (qp, profile) = (&mut self.qps[index], &self.shared.profile);
         require(matches!(qp.state, IBV_QPS_RTS | IBV_QPS_ERR), Errno::INVAL)?;
         if qp.signal_all {
@@ -62,6 +63,16 @@ impl Engine {
         qp.sends.push(request, list, read_inline)?;
         qp.requester.signaled += u32::from(flags & IBV_SEND_SIGNALED != 0);
         Ok(())
+    }
+
+    /// Takes back the last requests, which must not have been started.
+    pub fn withdraw_sends(&mut self, index: u32, count: usize) {
+        let qp = &mut self.qps[index];
+        for _ in 0..count {
+            qp.sends.posted = qp.sends.posted.wrapping_sub(1);
+            qp.requester.signaled -=
+                u32::from(qp.sends.request(qp.sends.posted).flags & IBV_SEND_SIGNALED != 0);
+        }
     }
 
     #[inline]

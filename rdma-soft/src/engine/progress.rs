@@ -69,6 +69,14 @@ impl Qp {
         }
     }
 
+    /// Does everything that was waiting for something other than the peer.
+    pub fn catch_up(&mut self, shared: &mut Resources) {
+        self.advance(shared, true);
+        if self.parked {
+            self.watch_sends(shared);
+        }
+    }
+
     fn park(&mut self, shared: &mut Resources) {
         self.parked = true;
         self.inbound
@@ -148,10 +156,7 @@ impl Engine {
             if qp.requester.deadline.is_some()
                 || qp.inbound.iter().any(|inbound| inbound.deadline.is_some())
             {
-                qp.advance(&mut self.shared, true);
-                if qp.parked {
-                    qp.watch_sends(&mut self.shared);
-                }
+                qp.catch_up(&mut self.shared);
                 let deadlines = qp
                     .inbound
                     .iter()

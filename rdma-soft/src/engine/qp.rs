@@ -11,7 +11,7 @@ use super::requester::Requester;
 use super::responder::Inbound;
 use super::send_queue::SendQueue;
 use super::{Engine, Resources, qp_index, transition};
-use crate::{Result, require};
+use crate::{Result, Verb, require};
 
 /// What a new QP is made of.
 pub(crate) struct QpPlan {
@@ -95,6 +95,7 @@ impl Qp {
         }
         self.flush(shared);
         if self.has_srq {
+            shared.land_those_of(self.serial);
             self.raise(shared, IBV_EVENT_QP_LAST_WQE_REACHED);
         }
     }
@@ -134,7 +135,7 @@ impl Qp {
         self.sends.clear();
         let queue = &mut shared.recv_queues[self.recv_queue];
         // A link that was never served belongs to a peer that is ahead of us in connecting.
-        for mut inbound in self.inbound.extract_if(.., |inbound| inbound.serving) {
+        for mut inbound in self.inbound.extract_if(.., |inbound| inbound.admitted) {
             inbound.abandon_message(queue);
         }
         while !self.has_srq
@@ -142,6 +143,7 @@ impl Qp {
         {
             queue.finish(slot);
         }
+        shared.land_those_of(self.serial);
         if shared.profile.purge {
             for cq in [self.send_cq, self.recv_cq] {
                 shared.cqs[cq]
@@ -155,6 +157,7 @@ impl Qp {
 impl Engine {
     /// Gives the QP's index and number, and writes the capacities it got into the plan.
     pub fn create_qp(&mut self, plan: &mut QpPlan) -> Result<(u32, u32)> {
+        self.enter(Verb::CreateQp)?;
         let (profile, cap) = (&self.shared.profile, &mut plan.cap);
         require(
             matches!(plan.transport, IBV_QPT_RC | IBV_QPT_UC | IBV_QPT_UD),
@@ -228,6 +231,7 @@ impl Engine {
         mask: u32,
         check_route: impl FnOnce() -> Result<()>,
     ) -> Result<ibv_qp_state> {
+        self.enter(Verb::ModifyQp)?;
         let (current, _) = self.query_qp(index);
         let (qp, shared) = (&mut self.qps[index], &mut self.shared);
         let next = transition::apply(&shared.profile, qp.transport, &current, change, mask)?;

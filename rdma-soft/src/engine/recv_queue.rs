@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::events::{AsyncEvent, EventSource, Subject};
 use super::{EMPTY_SGE, Engine, Resources, filled};
-use crate::{Result, require};
+use crate::{Result, Verb, require};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Receive {
@@ -104,6 +104,7 @@ impl Resources {
 
 impl Engine {
     pub fn create_srq(&mut self, pd: u32, attr: &ibv_srq_attr) -> Result<u32> {
+        self.enter(Verb::CreateSrq)?;
         let profile = &self.shared.profile;
         require(profile.srq, Errno::OPNOTSUPP)?;
         require(
@@ -161,6 +162,7 @@ impl Engine {
 
     #[inline]
     pub fn post_to_queue(&mut self, index: u32, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
+        self.enter(Verb::PostRecv)?;
         if self.shared.recv_queues[index].posted.is_empty() {
             // A message that is already here came too early, and a NIC would have said so.
             self.serve_users_of(index);

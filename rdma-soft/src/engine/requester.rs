@@ -95,6 +95,9 @@ impl Qp {
                 rnr_retry: self.attr.rnr_retry.into(),
                 first_request,
             })?;
+        if self.parked {
+            link.request_wake();
+        }
         self.requester.links.push(Outbound {
             link,
             destination,

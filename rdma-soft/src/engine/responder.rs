@@ -15,6 +15,9 @@ use crate::wire::{Hello, Link, Standing};
 pub(super) struct Inbound {
     pub link: Link,
     pub hello: Hello,
+    /// The link has matched the QP's connection, and so belongs to it.
+    pub admitted: bool,
+    /// It is admitted, and the port is up.
     pub serving: bool,
     pub executed: u32,
     /// Bytes of the current message that have been taken, or of a READ that have been sent.
@@ -54,6 +57,7 @@ impl Qp {
         self.inbound.push(Inbound {
             link,
             hello,
+            admitted: false,
             serving: false,
             executed: 0,
             offset: 0,
@@ -67,16 +71,16 @@ impl Qp {
 
     /// Serves the links that match this QP's connection, and tells the others that it is deaf.
     pub fn admit_inbound(&mut self, shared: &Resources) {
-        let ready = matches!(self.state, IBV_QPS_RTR | IBV_QPS_RTS)
-            && shared.port_is_up(self.attr.port_num);
-        for inbound in self.inbound.iter_mut().filter(|inbound| !inbound.serving) {
+        let ready = matches!(self.state, IBV_QPS_RTR | IBV_QPS_RTS);
+        for inbound in &mut self.inbound {
             let from_peer = inbound.hello.source == self.attr.dest_qp_num;
-            inbound.serving = ready
+            inbound.admitted = ready
                 && match self.transport {
                     IBV_QPT_RC => from_peer && inbound.hello.psn == self.attr.rq_psn,
                     IBV_QPT_UC => from_peer,
                     _ => true,
                 };
+            inbound.serving = inbound.admitted && shared.port_is_up(self.attr.port_num);
             inbound.link.set_standing(if inbound.serving {
                 Standing::Serving
             } else {
@@ -93,6 +97,9 @@ impl Qp {
     /// Executes what has arrived. If `thorough`, also drops links whose requester has left.
     #[inline]
     pub fn serve(&mut self, shared: &mut Resources, thorough: bool) -> bool {
+        if shared.sabotage.transfers_held {
+            return false;
+        }
         let (mut moved, mut position) = (false, 0);
         while let Some(inbound) = self.inbound.get(position) {
             let closed = (thorough || inbound.starved) && inbound.link.is_closed();

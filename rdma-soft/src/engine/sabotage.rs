@@ -1,0 +1,208 @@
+//! How faults act on the engine.
+
+use rdma_sys_gen::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR};
+use rustix::io::Errno;
+
+use super::cq::{Armed, Completion};
+use super::events::{AsyncEvent, Subject};
+use super::{Engine, Resources};
+use crate::{Result, Verb};
+
+const MAX_DELAY_POLLS: u64 = 8;
+
+#[derive(Debug, Default)]
+pub(super) struct Sabotage {
+    failures: Vec<Failure>,
+    pub transfers_held: bool,
+    pub port_down: bool,
+    hold: Hold,
+    /// The state of the generator, while reordering.
+    random: Option<u64>,
+    polls: u64,
+    delayed: Vec<Delayed>,
+}
+
+#[derive(Debug)]
+struct Failure {
+    verb: Verb,
+    calls_left: u32,
+    error: Errno,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Hold {
+    #[default]
+    No,
+    UntilArmed,
+    UntilReleased,
+}
+
+#[derive(Debug)]
+struct Delayed {
+    cq: u32,
+    completion: Completion,
+    solicited: bool,
+    due: u64,
+}
+
+impl Sabotage {
+    #[inline]
+    pub fn delays_completions(&self) -> bool {
+        self.hold != Hold::No || self.random.is_some()
+    }
+
+    /// A linear congruential generator, of which only the high bits are used.
+    fn draw(&mut self, bound: u64) -> u64 {
+        self.random.as_mut().map_or(0, |state| {
+            *state = state
+                .wrapping_mul(6_364_136_223_846_793_005)
+                .wrapping_add(1);
+            (*state >> 33) % bound
+        })
+    }
+
+    #[cold]
+    fn count_call(&mut self, verb: Verb) -> Result<()> {
+        let mut outcome = Ok(());
+        self.failures.retain_mut(|failure| {
+            failure.calls_left -= u32::from(
+                failure.verb == verb || failure.verb == Verb::AnySetUp && verb.is_set_up(),
+            );
+            if failure.calls_left == 0 {
+                outcome = Err(failure.error);
+            }
+            failure.calls_left != 0
+        });
+        outcome
+    }
+}
+
+impl Resources {
+    #[cold]
+    pub(super) fn delay(&mut self, cq: u32, completion: Completion, solicited: bool) {
+        let sabotage = &mut self.sabotage;
+        // Delays count polls, and a program that sleeps makes none.
+        if sabotage.hold == Hold::No && self.cqs[cq].armed != Armed::No {
+            return self.land(cq, completion, solicited);
+        }
+        let queue = |completion: &Completion| (completion.qp_serial, completion.releases.is_some());
+        let ahead = sabotage
+            .delayed
+            .iter()
+            .rfind(|other| queue(&other.completion) == queue(&completion));
+        let earliest = ahead.map_or(0, |other| other.due);
+        let due = earliest.max(sabotage.polls + sabotage.draw(MAX_DELAY_POLLS));
+        sabotage.delayed.push(Delayed {
+            cq,
+            completion,
+            solicited,
+            due,
+        });
+    }
+
+    fn land_where(&mut self, chosen: impl Fn(&Delayed) -> bool) {
+        let mut delayed = std::mem::take(&mut self.sabotage.delayed);
+        for entry in delayed.extract_if(.., |entry| chosen(entry)) {
+            self.land(entry.cq, entry.completion, entry.solicited);
+        }
+        self.sabotage.delayed = delayed;
+    }
+
+    /// No completion is delayed beyond the end of its QP.
+    pub(super) fn land_those_of(&mut self, qp_serial: u64) {
+        self.land_where(|entry| entry.completion.qp_serial == qp_serial);
+    }
+
+    pub(super) fn land_before_arming(&mut self, cq: u32) {
+        match self.sabotage.hold {
+            Hold::UntilReleased => {}
+            Hold::No => self.land_where(|entry| entry.cq == cq),
+            Hold::UntilArmed => {
+                self.sabotage.hold = Hold::No;
+                self.land_where(|_| true);
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// Counts a call, and fails it if that was planned.
+    #[inline]
+    pub fn enter(&mut self, verb: Verb) -> Result<()> {
+        if self.shared.sabotage.failures.is_empty() {
+            Ok(())
+        } else {
+            self.shared.sabotage.count_call(verb)
+        }
+    }
+
+    #[cold]
+    pub(super) fn poll_with_delays(&mut self) {
+        if self.shared.sabotage.draw(4) != 3 {
+            self.poll();
+        }
+        self.shared.sabotage.polls += 1;
+        if self.shared.sabotage.hold == Hold::No {
+            let now = self.shared.sabotage.polls;
+            self.shared.land_where(|entry| entry.due < now);
+        }
+    }
+
+    pub fn plan_failure(&mut self, verb: Verb, calls_left: u32, error: Errno) {
+        self.shared.sabotage.failures.push(Failure {
+            verb,
+            calls_left,
+            error,
+        });
+    }
+
+    pub fn pending_failures(&self) -> usize {
+        self.shared.sabotage.failures.len()
+    }
+
+    pub fn hold_transfers(&mut self, held: bool) {
+        self.shared.sabotage.transfers_held = held;
+        self.qps
+            .values_mut()
+            .for_each(|qp| qp.catch_up(&mut self.shared));
+    }
+
+    pub fn hold_completions(&mut self, held: bool) {
+        self.shared.sabotage.hold = if held { Hold::UntilReleased } else { Hold::No };
+        self.shared.land_where(|_| !held);
+    }
+
+    pub fn hold_completions_until_armed(&mut self) {
+        self.shared.sabotage.hold = Hold::UntilArmed;
+    }
+
+    pub fn reorder(&mut self, seed: Option<u64>) {
+        let sabotage = &mut self.shared.sabotage;
+        sabotage.random = seed;
+        sabotage
+            .delayed
+            .reserve(if seed.is_some() { 1024 } else { 0 });
+        let held = sabotage.hold != Hold::No;
+        self.shared.land_where(|_| !held);
+    }
+
+    pub fn set_port_up(&mut self, up: bool) {
+        if std::mem::replace(&mut self.shared.sabotage.port_down, !up) != up {
+            return;
+        }
+        let kind = if up {
+            IBV_EVENT_PORT_ACTIVE
+        } else {
+            IBV_EVENT_PORT_ERR
+        };
+        self.shared.async_events.push(AsyncEvent {
+            kind,
+            subject: Subject::Port,
+        });
+        for qp in self.qps.values_mut() {
+            qp.requester.unreachable = false;
+            qp.admit_inbound(&self.shared);
+            qp.catch_up(&mut self.shared);
+        }
+    }
+}

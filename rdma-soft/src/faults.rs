@@ -1,0 +1,151 @@
+//! Faults that a test can provoke.
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use rdma_sys_gen::ibv_context;
+use rustix::io::Errno;
+
+use crate::device::Device;
+
+/// A verb that [`Faults::fail`] can make fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verb {
+    /// `ibv_alloc_pd`.
+    AllocPd,
+    /// Any kind of registration.
+    RegMr,
+    /// `ibv_dereg_mr`.
+    DeregMr,
+    /// `ibv_alloc_mw`.
+    AllocMw,
+    /// `ibv_dealloc_mw`.
+    DeallocMw,
+    /// `ibv_create_comp_channel`.
+    CreateCompChannel,
+    /// `ibv_create_cq` and its extended form.
+    CreateCq,
+    /// `ibv_destroy_cq`.
+    DestroyCq,
+    /// `ibv_req_notify_cq`.
+    ReqNotifyCq,
+    /// `ibv_create_srq`.
+    CreateSrq,
+    /// `ibv_create_qp` and its extended form.
+    CreateQp,
+    /// `ibv_modify_qp`.
+    ModifyQp,
+    /// `ibv_destroy_qp`.
+    DestroyQp,
+    /// Whichever of the verbs that create an object or modify a QP comes.
+    AnySetUp,
+    /// One send request. Each request of a list counts, so a post can fail midway.
+    PostSend,
+    /// One receive request, on a QP or an SRQ. Each request of a list counts.
+    PostRecv,
+    /// The end of `ibv_post_send`: as on Soft-RoCE, every request is live, yet the call fails
+    /// and `bad_wr` is null.
+    SendDoorbell,
+}
+
+impl Verb {
+    pub(crate) fn is_set_up(self) -> bool {
+        use Verb::*;
+        matches!(
+            self,
+            AllocPd
+                | RegMr
+                | AllocMw
+                | CreateCompChannel
+                | CreateCq
+                | CreateSrq
+                | CreateQp
+                | ModifyQp
+        )
+    }
+}
+
+/// The faults of one open context. Other contexts are unaffected, so tests can run in parallel.
+///
+/// ```
+/// use std::num::NonZeroU32;
+/// use rdma_soft::{Faults, Verb};
+///
+/// let verbs = rdma_soft::verbs();
+/// // SAFETY: each verb gets objects that are still live.
+/// unsafe {
+///     let list = verbs.ibv_get_device_list(std::ptr::null_mut())?;
+///     let context = verbs.ibv_open_device(*list)?;
+///     verbs.ibv_free_device_list(list)?;
+///
+///     let faults = Faults::of(context).expect("the context is soft0's");
+///     faults.fail(Verb::AllocPd, NonZeroU32::MIN, libc::ENOMEM);
+///     assert!(verbs.ibv_alloc_pd(context)?.is_null());
+///     verbs.ibv_close_device(context)?;
+/// }
+/// # Ok::<(), rdma_sys_gen::MissingSymbol>(())
+/// ```
+#[derive(Clone)]
+pub struct Faults(Arc<Device>);
+
+impl Faults {
+    /// Gives `None` unless `context` is an open context of the software device.
+    /// The pointer is only compared, never followed.
+    pub fn of(context: *const ibv_context) -> Option<Self> {
+        Device::behind(context.addr()).map(Self)
+    }
+
+    /// Makes the `nth` call of `verb` from now fail with `errno`, once and with no effect.
+    ///
+    /// # Panics
+    /// If `errno` is not between 1 and 4095.
+    pub fn fail(&self, verb: Verb, nth: NonZeroU32, errno: i32) {
+        assert!((1..4096).contains(&errno), "{errno} is not an errno");
+        self.0
+            .lock()
+            .plan_failure(verb, nth.get(), Errno::from_raw_os_error(errno));
+    }
+
+    /// How many planned failures have not yet happened.
+    pub fn pending_failures(&self) -> usize {
+        self.0.lock().pending_failures()
+    }
+
+    /// While held, the context neither starts its own requests nor executes a peer's, and takes
+    /// no READ response. Nothing times out because of it.
+    pub fn hold_transfers(&self, held: bool) {
+        self.0.lock().hold_transfers(held);
+    }
+
+    /// While held, transfers go on, but their completions stay out of the CQs.
+    pub fn hold_completions(&self, held: bool) {
+        self.0.lock().hold_completions(held);
+    }
+
+    /// Holds completions until the next `ibv_req_notify_cq`. They land just before it takes
+    /// effect, and so raise no event: only a program that polls again after arming finds them.
+    pub fn hold_completions_until_armed(&self) {
+        self.0.lock().hold_completions_until_armed();
+    }
+
+    /// Delays transfers and completions by a few polls each, so that queues overtake one another
+    /// while each keeps its own order. The same seed, calls and arrivals give the same order.
+    /// `None` ends it.
+    pub fn reorder(&self, seed: Option<u64>) {
+        self.0.lock().reorder(seed);
+    }
+
+    /// Takes the active port down or brings it back, with the asynchronous event for that.
+    /// While it is down, reliable requests in both directions exhaust their retries.
+    pub fn set_port_up(&self, up: bool) {
+        self.0.lock().set_port_up(up);
+    }
+}
+
+impl fmt::Debug for Faults {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Faults").finish_non_exhaustive()
+    }
+}
