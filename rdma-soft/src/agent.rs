@@ -118,7 +118,7 @@ pub(crate) fn run(device: &Device, poller: &OwnedFd) {
         }
 
         let mut engine = device.lock();
-        let at_wake = signals.attention();
+
         events
             .iter()
             .for_each(|event| engine.handle({ event.data }.into()));
@@ -126,9 +126,9 @@ pub(crate) fn run(device: &Device, poller: &OwnedFd) {
             signals.deadline.store(u64::MAX, SeqCst);
             engine.expire();
         }
-        if engine.advance_active() && signals.attention() == at_wake {
+        if engine.advance_active() && signals.attention() == seen {
             drop(engine);
-            if linger(device, at_wake) {
+            if linger(device, seen) {
                 pause = Some(Duration::ZERO);
                 continue;
             }

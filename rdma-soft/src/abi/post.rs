@@ -12,7 +12,7 @@ use super::handle::{array, errno_value};
 use super::memory::{MrHandle, MwHandle};
 use super::qp::QpHandle;
 use super::srq::SrqHandle;
-use crate::engine::{Action, Bind, Engine};
+use crate::engine::{Action, Bind, Engine, Post};
 use crate::memory::Span;
 use crate::wire::{Header, Op, flag};
 use crate::{Result, Verb, require};
@@ -55,7 +55,7 @@ unsafe fn bind_action(
 
 /// # Safety
 /// The members of `wr` that its opcode uses must be set, and the objects that they name be live.
-#[inline]
+#[inline(always)]
 unsafe fn action(qp: &QpHandle, wr: &ibv_send_wr) -> Result<Action> {
     let (op, mut flags) = match wr.opcode {
         IBV_WR_SEND => (Op::Send, 0),
@@ -134,15 +134,23 @@ unsafe fn action(qp: &QpHandle, wr: &ibv_send_wr) -> Result<Action> {
 ///
 /// # Safety
 /// As for `ibv_post_send`.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn queue_send(
     engine: &mut Engine,
     qp: &QpHandle,
     wr: &ibv_send_wr,
+    may_start: bool,
 ) -> Result<()> {
     // SAFETY: the caller passes a well-formed request.
     let (action, list) = unsafe { (action(qp, wr)?, array(wr.sg_list, wr.num_sge)?) };
-    engine.post_send(qp.index, wr.wr_id, action, wr.send_flags, list, |element| {
+    let post = Post {
+        wr_id: wr.wr_id,
+        action,
+        flags: wr.send_flags,
+        list,
+        may_start,
+    };
+    engine.post_send(qp.index, post, |element| {
         // SAFETY: this is asked only of inline data, which is readable during the post.
         unsafe {
             Span::new(
@@ -190,7 +198,7 @@ pub(super) unsafe extern "C" fn post_send(
     // SAFETY: the caller passes a list of well-formed requests.
     let status = unsafe {
         post_each(list, bad, |wr| {
-            queue_send(&mut engine, qp, wr).map(|()| wr.next)
+            queue_send(&mut engine, qp, wr, true).map(|()| wr.next)
         })
     };
     engine.start_sends(qp.index);
@@ -252,9 +260,14 @@ pub(super) unsafe extern "C" fn bind_mw(
     // SAFETY: the window and the request's region are live.
     let posted = unsafe { bind_action(qp, mw, IBV_MW_TYPE_1, new_key, &bind.bind_info) }.and_then(
         |action| {
-            engine.post_send(qp.index, bind.wr_id, action, bind.send_flags, &[], |_| {
-                Span::of(&mut [])
-            })
+            let post = Post {
+                wr_id: bind.wr_id,
+                action,
+                flags: bind.send_flags,
+                list: &[],
+                may_start: true,
+            };
+            engine.post_send(qp.index, post, |_| Span::of(&mut []))
         },
     );
     engine.start_sends(qp.index);

@@ -186,9 +186,10 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     let qp = unsafe { QpHandle::of(qp) };
     let post = |batch: &mut Batch| {
         let mut engine = qp.device.lock();
-        for (queued, request) in batch.finish()?.iter().enumerate() {
+        let requests = batch.finish()?;
+        for (queued, request) in requests.iter().enumerate() {
             // SAFETY: the builders set the members that each opcode uses, and the lists are the batch's.
-            unsafe { queue_send(&mut engine, qp, request) }
+            unsafe { queue_send(&mut engine, qp, request, requests.len() == 1) }
                 .inspect_err(|_| engine.withdraw_sends(qp.index, queued))?;
         }
         engine.start_sends(qp.index);

@@ -8,11 +8,12 @@ use super::Resources;
 use super::cq::Completion;
 use super::qp::Qp;
 use super::send_queue::Action;
-use crate::wire::{Link, Op, Standing};
+use crate::wire::{Op, Standing};
 
-/// Reading the responder's report takes a cache line away from it, and a reply usually brings
-/// the acknowledgement anyway. So a poller reads it only this often.
-const POLLS_PER_REPORT: u32 = 16;
+/// Reading the responder's report takes a cache line away from it, so a poller does that only
+/// this often, and less often still while replies bring the acknowledgements anyway.
+const POLLS_PER_REPORT: u32 = 8;
+const POLLS_PER_REPORT_WITH_REPLIES: u32 = 64;
 
 /// After this many polls without an answer, and at each doubling, the peer's agent is woken: the
 /// peer may have stopped polling, which its agent would notice only at its next tick.
@@ -30,7 +31,16 @@ impl Qp {
     #[inline]
     pub fn poll_sends(&mut self, shared: &mut Resources, thorough: bool) -> bool {
         let polls = self.requester.stalled_polls.wrapping_add(1);
-        let moved = self.advance_sends(shared, thorough || polls.is_multiple_of(POLLS_PER_REPORT));
+        let due = polls.is_multiple_of(POLLS_PER_REPORT_WITH_REPLIES)
+            || !self.requester.expects_reply && polls.is_multiple_of(POLLS_PER_REPORT);
+        self.requester.expects_reply &= !due;
+        let only_acks_matter =
+            self.sends.started == self.sends.posted && self.requester.awaited_responses == 0;
+        let moved = if only_acks_matter && !thorough && !due {
+            self.finish_acknowledged(shared)
+        } else {
+            self.advance_sends(shared, thorough || due)
+        };
         self.requester.stalled_polls = if moved { 0 } else { polls };
         if !moved && polls >= POLLS_BEFORE_NUDGE && polls.is_power_of_two() {
             self.requester
@@ -41,7 +51,6 @@ impl Qp {
         moved
     }
 
-    #[inline]
     pub fn advance_sends(&mut self, shared: &mut Resources, read_report: bool) -> bool {
         if shared.sabotage.transfers_held {
             return false;
@@ -126,8 +135,9 @@ impl Qp {
     }
 
     /// Finishes requests up to the first that still needs something from the peer.
-    #[inline]
-    pub fn finish_acknowledged(&mut self, shared: &mut Resources) {
+    #[inline(always)]
+    pub fn finish_acknowledged(&mut self, shared: &mut Resources) -> bool {
+        let before = self.sends.finished;
         while self.sends.finished != self.sends.started {
             let reliable = self.is_reliable();
             let request = self.sends.request(self.sends.finished);
@@ -137,14 +147,15 @@ impl Qp {
                         outbound.acked.wrapping_sub(request.number) as i32 > 0
                     });
                 if !acked || header.op.has_response() {
-                    return;
+                    break;
                 }
             }
             self.finish_oldest(shared);
         }
+        before != self.sends.finished
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_oldest(&mut self, shared: &mut Resources) {
         let count = self.sends.finished;
         self.sends.finished = count.wrapping_add(1);
@@ -164,23 +175,23 @@ impl Qp {
 
     /// Copies the results of READs and atomics to where they were asked for.
     fn take_responses(&mut self, shared: &mut Resources) -> Outcome<bool> {
-        let mut taken = 0;
-        while taken < Link::CAPACITY && self.requester.awaited_responses != 0 {
-            match self.take_response(shared)? {
-                Some(cells) => taken += cells,
-                None => break,
-            }
+        let (start, mut moved) = (self.requester.links[0].link.read_position(), false);
+        while self.requester.awaited_responses != 0
+            && !self.requester.links[0].link.has_lapped(start)
+            && self.take_response(shared)?
+        {
+            moved = true;
         }
-        if taken != 0 {
+        if moved {
             self.requester.links[0].link.notify();
         }
-        Ok(taken != 0)
+        Ok(moved)
     }
 
-    fn take_response(&mut self, shared: &mut Resources) -> Outcome<Option<u32>> {
+    fn take_response(&mut self, shared: &mut Resources) -> Outcome<bool> {
         let outbound = &mut self.requester.links[0];
         let Some(record) = outbound.link.peek().or(Err(IBV_WC_BAD_RESP_ERR))? else {
-            return Ok(None);
+            return Ok(false);
         };
         // A response acknowledges every request before its own.
         let number = record.header.ack;
@@ -192,11 +203,10 @@ impl Qp {
             &mut self.requester.links[0].link,
             &mut self.requester.received,
         );
-        let (Ok(Some(record)), Action::Transmit { header, .. }) = (link.peek(), request.action)
-        else {
+        let Action::Transmit { header, .. } = request.action else {
             return Err(IBV_WC_BAD_RESP_ERR);
         };
-        let (end, cells) = (*received + record.payload.len(), record.cells);
+        let end = *received + record.payload_len();
         let expected = header.op.has_response()
             && request.number == number
             && record.header.op == Op::Response;
@@ -210,17 +220,17 @@ impl Qp {
                 self.pd,
                 list,
                 *received,
-                record.payload,
+                link.payload_of(&record),
                 IBV_ACCESS_LOCAL_WRITE,
             )
             .ok_or(IBV_WC_LOC_PROT_ERR)?;
-        link.consume(cells);
+        link.consume(&record);
         *received = end;
         if end == header.length as usize {
             *received = 0;
             self.requester.awaited_responses -= 1;
             self.finish_oldest(shared);
         }
-        Ok(Some(cells))
+        Ok(true)
     }
 }

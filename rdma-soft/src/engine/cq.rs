@@ -51,17 +51,29 @@ pub(super) struct Channel {
 }
 
 impl Resources {
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, index: u32, completion: Completion, solicited: bool) {
-        if self.sabotage.delays_completions() {
-            self.delay(index, completion, solicited);
-        } else {
-            self.land(index, completion, solicited);
+        // Pushing first lets the entry be built in place. The queue has one spare slot for that.
+        let cq = &mut self.cqs[index];
+        cq.entries.push_back(completion);
+        if cq.entries.len() > cq.capacity
+            || cq.armed != Armed::No
+            || self.sabotage.delays_completions()
+        {
+            self.reconsider_last(index, solicited);
+        }
+    }
+
+    #[cold]
+    fn reconsider_last(&mut self, index: u32, solicited: bool) {
+        match self.cqs[index].entries.pop_back() {
+            Some(last) if self.sabotage.delays_completions() => self.delay(index, last, solicited),
+            Some(last) => self.land(index, last, solicited),
+            None => {}
         }
     }
 
     /// Adds a completion, and raises the event if the queue is armed for it.
-    #[inline]
     pub(super) fn land(&mut self, index: u32, completion: Completion, solicited: bool) {
         let cq = &mut self.cqs[index];
         if cq.entries.len() < cq.capacity {
@@ -115,7 +127,7 @@ impl Engine {
         )?;
         let mut entries = VecDeque::new();
         entries
-            .try_reserve_exact(capacity as usize)
+            .try_reserve_exact(capacity as usize + 1)
             .map_err(|_| Errno::NOMEM)?;
         let index = self.shared.cqs.insert(Cq {
             entries,
@@ -137,7 +149,7 @@ impl Engine {
         let valid = (1..=self.shared.profile.max_cqe).contains(&capacity);
         require(valid && capacity as usize >= cq.entries.len(), Errno::INVAL)?;
         cq.entries
-            .try_reserve_exact(capacity as usize - cq.entries.len())
+            .try_reserve_exact(capacity as usize + 1 - cq.entries.len())
             .map_err(|_| Errno::NOMEM)?;
         cq.capacity = capacity as usize;
         Ok(())

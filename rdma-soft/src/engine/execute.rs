@@ -12,13 +12,12 @@ use super::datagram::{GRH_LEN, routing_header};
 use super::qp::Qp;
 use crate::host;
 use crate::memory::Span;
-use crate::wire::{Corrupt, Header, MAX_PAYLOAD, Op, flag};
+use crate::wire::{Corrupt, Header, MAX_PAYLOAD, Op, Record, flag};
 
+#[derive(PartialEq, Eq)]
 pub(super) enum Step {
-    /// A record of this many cells is done with.
-    Consumed(u32),
-    /// Part of a READ's response was written.
-    Responded,
+    /// A record was consumed, or part of a READ's response was written.
+    Advanced,
     /// For a record, a receive, or room for a response.
     Waiting,
 }
@@ -49,24 +48,15 @@ fn rnr_wait(code: u8) -> Duration {
 }
 
 impl Qp {
-    #[inline]
+    #[inline(never)]
     pub fn execute(
         &mut self,
         shared: &mut Resources,
         position: usize,
+        record: &Record,
         reclaimed: &mut bool,
     ) -> Result<Step, Refusal> {
-        let Some(record) = self.inbound[position].link.peek()? else {
-            return Ok(Step::Waiting);
-        };
-        let (header, length, cells) = (record.header, record.payload.len(), record.cells);
-        let reliable = self.is_reliable();
-        if reliable
-            && header.has(flag::ACK)
-            && let Some(outbound) = self.requester.links.first_mut()
-        {
-            outbound.accept_ack(header.ack);
-        }
+        let (header, length, reliable) = (&record.header, record.payload_len(), self.is_reliable());
         let finished = match (header.op, self.transport) {
             (Op::Send | Op::Write, IBV_QPT_RC | IBV_QPT_UC) | (Op::Datagram, IBV_QPT_UD) => {
                 let end = self.inbound[position].offset + length;
@@ -75,7 +65,7 @@ impl Qp {
                 }
                 let last = end == header.length as usize;
                 if !self.inbound[position].discarding {
-                    match self.deliver(shared, position, &header, last) {
+                    match self.deliver(shared, position, record, last) {
                         Ok(()) => {}
                         Err(Refusal::NoReceive | Refusal::Access) if !reliable => {
                             self.inbound[position].discarding = true;
@@ -90,14 +80,14 @@ impl Qp {
                 last
             }
             (Op::Read | Op::CompareSwap | Op::FetchAdd, IBV_QPT_RC) => {
-                match self.respond(shared, position, &header)? {
+                match self.respond(shared, position, record)? {
                     Some(true) => true,
-                    Some(false) => return Ok(Step::Responded),
+                    Some(false) => return Ok(Step::Advanced),
                     // Looking for room once per pass bounds the time for which the lock is held.
                     None if std::mem::replace(reclaimed, true) => return Ok(Step::Waiting),
                     None => {
                         self.inbound[position].link.reclaim();
-                        return self.execute(shared, position, reclaimed);
+                        return self.execute(shared, position, record, reclaimed);
                     }
                 }
             }
@@ -106,11 +96,10 @@ impl Qp {
         let inbound = &mut self.inbound[position];
         if finished {
             (inbound.offset, inbound.discarding) = (0, false);
-            inbound.executed = inbound.executed.wrapping_add(1);
-            inbound.link.acknowledge(inbound.executed);
+            inbound.finish_message();
         }
-        inbound.link.consume(cells);
-        Ok(Step::Consumed(cells))
+        inbound.link.consume(record);
+        Ok(Step::Advanced)
     }
 
     /// Keeps a message for as long as its sender would have retried it.
@@ -168,9 +157,10 @@ impl Qp {
         &mut self,
         shared: &mut Resources,
         position: usize,
-        header: &Header,
+        record: &Record,
         last: bool,
     ) -> Result<(), Refusal> {
+        let header = &record.header;
         let (write, datagram) = (header.op == Op::Write, header.op == Op::Datagram);
         if datagram && header.key != self.attr.qkey {
             return Err(Refusal::Access);
@@ -185,7 +175,7 @@ impl Qp {
             (inbound.starved, inbound.deadline) = (false, None);
         }
         let inbound = &self.inbound[position];
-        let payload = inbound.link.peek()?.ok_or(Refusal::Invalid)?.payload;
+        let payload = inbound.link.payload_of(record);
         let lead = if datagram { GRH_LEN } else { 0 };
         if write {
             self.target(shared, header, IBV_ACCESS_REMOTE_WRITE)?
@@ -239,6 +229,7 @@ impl Qp {
         if header.has(flag::GLOBAL) {
             flags |= IBV_WC_GRH;
         }
+        let datagram = header.op == Op::Datagram;
         let wr_id = shared.recv_queues[self.recv_queue].finish(slot);
         let completion = Completion {
             opcode: if header.op == Op::Write {
@@ -248,8 +239,12 @@ impl Qp {
             },
             byte_len: header.length.wrapping_add(lead as u32),
             immediate: header.immediate,
-            src_qp: self.inbound[position].hello.source,
-            slid: if shared.profile.infiniband {
+            src_qp: if datagram {
+                self.inbound[position].hello.source
+            } else {
+                0
+            },
+            slid: if datagram && shared.profile.infiniband {
                 host::lid()
             } else {
                 0
@@ -266,8 +261,9 @@ impl Qp {
         &mut self,
         shared: &Resources,
         position: usize,
-        header: &Header,
+        record: &Record,
     ) -> Result<Option<bool>, Refusal> {
+        let header = &record.header;
         let read = header.op == Op::Read;
         let well_formed = read
             || header.length == 8 && header.address.is_multiple_of(8) && shared.profile.atomics;
@@ -282,8 +278,7 @@ impl Qp {
         let target = self.target(shared, header, access)?;
         let inbound = &mut self.inbound[position];
         let mut operands = [0u64; 2];
-        Span::of(operands.as_mut_bytes())
-            .copy_from(inbound.link.peek()?.ok_or(Refusal::Invalid)?.payload);
+        Span::of(operands.as_mut_bytes()).copy_from(inbound.link.payload_of(record));
         let rest = target.skip(inbound.offset);
         let length = rest.len().min(MAX_PAYLOAD);
         let response = Header {

@@ -9,58 +9,79 @@ use crate::memory::Span;
 use crate::wire::Op;
 use crate::{Result, Verb, require};
 
+/// A send request as the program gave it.
+pub(crate) struct Post<'a> {
+    pub wr_id: u64,
+    pub action: Action,
+    pub flags: ibv_send_flags,
+    pub list: &'a [ibv_sge],
+    /// Not set while the request could still be withdrawn.
+    pub may_start: bool,
+}
+
 impl Engine {
-    /// Queues a request. Nothing happens to it before [`Engine::start_sends`].
-    #[inline]
+    /// Queues a request, and starts it at once if it may. [`Engine::start_sends`] must follow.
+    #[inline(always)]
     pub fn post_send<'a>(
         &mut self,
         index: u32,
-        wr_id: u64,
-        mut action: Action,
-        mut flags: ibv_send_flags,
-        list: &[ibv_sge],
+        post: Post<'_>,
         read_inline: impl Fn(&ibv_sge) -> Span<'a>,
     ) -> Result<()> {
         self.enter(Verb::PostSend)?;
+        let Post {
+            wr_id,
+            mut action,
+            mut flags,
+            mut list,
+            may_start,
+        } = post;
         let (qp, profile) = (&mut self.qps[index], &self.shared.profile);
         require(matches!(qp.state, IBV_QPS_RTS | IBV_QPS_ERR), Errno::INVAL)?;
         if qp.signal_all {
             flags |= IBV_SEND_SIGNALED;
         }
-        let mut list = list;
+        let mut number = None;
         match &mut action {
             Action::Transmit { header, .. } => {
                 let length: u64 = list.iter().map(|element| u64::from(element.length)).sum();
                 // Too long a message fails when its turn comes, and this is too long for any profile.
                 header.length = u32::try_from(length).unwrap_or(u32::MAX);
+                let inline = flags & IBV_SEND_INLINE != 0;
                 let allowed = match header.op {
                     Op::Send | Op::Write => qp.transport != IBV_QPT_UD,
                     Op::Datagram => true,
-                    Op::Read => qp.is_reliable() && list.len() <= profile.max_sge_rd as usize,
-                    _ => qp.is_reliable() && profile.atomics && length == 8,
+                    Op::Read => {
+                        qp.is_reliable() && !inline && list.len() <= profile.max_sge_rd as usize
+                    }
+                    _ => qp.is_reliable() && !inline && profile.atomics && length == 8,
                 };
-                let inline = flags & IBV_SEND_INLINE != 0;
-                require(
-                    allowed && !(inline && header.op.has_response()),
-                    Errno::INVAL,
-                )?;
+                require(allowed, Errno::INVAL)?;
+                qp.sends.admit(flags, list.len(), length)?;
+                if may_start {
+                    number = qp.send_at_once(&self.shared, *header, flags, list, &read_inline);
+                }
             }
             local => {
                 require(profile.windows && qp.transport != IBV_QPT_UD, Errno::INVAL)?;
+                qp.sends.admit(flags, 0, 0)?;
                 if let Action::Bind(bind) = local {
                     bind.window_serial = self.shared.keys.window_serial(bind.window);
                 }
                 list = &[];
             }
         }
-        let request = Request {
+        match number {
+            Some(_) => qp.sends.started = qp.sends.started.wrapping_add(1),
+            None => qp.sends.keep(flags, list, read_inline),
+        }
+        qp.sends.push(Request {
             wr_id,
             action,
             flags,
             elements: list.len() as u32,
-            number: 0,
-        };
-        qp.sends.push(request, list, read_inline)?;
+            number: number.unwrap_or(0),
+        });
         qp.requester.signaled += u32::from(flags & IBV_SEND_SIGNALED != 0);
         Ok(())
     }
@@ -81,7 +102,15 @@ impl Engine {
         if qp.state == IBV_QPS_ERR {
             return qp.flush(&mut self.shared);
         }
-        qp.advance_sends(&mut self.shared, false);
+        if qp.is_reliable()
+            && let Some(outbound) = qp.requester.links.first()
+        {
+            // For the requests that were written as they were posted.
+            outbound.link.notify();
+        }
+        if qp.sends.started != qp.sends.posted {
+            qp.advance_sends(&mut self.shared, false);
+        }
         if qp.parked {
             qp.watch_sends(&mut self.shared);
         }

@@ -10,12 +10,17 @@ use std::time::Duration;
 
 use super::cq::Armed;
 use super::qp::Qp;
+use super::responder::Inbound;
 use super::{Engine, Resources, qp_index};
 use crate::wire::Token;
 
 /// With more active QPs than this, those that stay idle are parked to keep polls short.
 const ALWAYS_ACTIVE: usize = 4;
 const IDLE_POLLS_BEFORE_PARKING: u32 = 1 << 14;
+
+/// A program that polls only now and then, such as one that spins on memory, keeps its peer
+/// waiting. Once caught at that, it is not relied on for this many wake-ups.
+const WARY_WAKE_UPS: u32 = 16;
 
 /// How soon to accept again after running out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -137,7 +142,7 @@ impl Engine {
 
     /// Parks the QPs that the program will not poll. Gives whether any stay active.
     pub fn park_unattended(&mut self, program_polls: bool) -> bool {
-        self.park_where(|qp, shared| !program_polls || qp.is_armed(shared));
+        self.park_where(|qp, shared| !program_polls || qp.wary != 0 || qp.is_armed(shared));
         !self.schedule.active.is_empty()
     }
 
@@ -214,6 +219,12 @@ impl Engine {
         );
         if let Some(link) = links.find(|link| link.descriptor() == socket) {
             link.drain_socket();
+            let neglected = !qp.parked && qp.inbound.iter().any(Inbound::has_one_sided_work);
+            qp.wary = if neglected {
+                WARY_WAKE_UPS
+            } else {
+                qp.wary.saturating_sub(1)
+            };
             self.activate(index);
         }
     }

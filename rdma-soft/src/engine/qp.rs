@@ -43,6 +43,8 @@ pub(super) struct Qp {
     /// Whether peers have been asked to wake the agent, because nobody polls this QP.
     pub parked: bool,
     pub idle_polls: u32,
+    /// For this many more wake-ups it is parked again at once, even if the program polls.
+    pub wary: u32,
     pub source: EventSource,
 }
 
@@ -213,6 +215,7 @@ impl Engine {
             inbound: Vec::with_capacity(1),
             parked: true,
             idle_polls: 0,
+            wary: 0,
             source: EventSource::default(),
         })?;
         self.schedule.add(index);

@@ -48,7 +48,7 @@ impl RecvQueue {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
         require(list.len() <= self.max_sge, Errno::INVAL)?;
         let slot = self.free.pop().ok_or(Errno::NOMEM)?;
@@ -76,6 +76,16 @@ impl RecvQueue {
             receive,
             &self.elements[slot as usize * self.max_sge..][..receive.elements],
         )
+    }
+
+    /// The first element of the next receive, unless taking that could raise the limit event.
+    #[inline]
+    pub fn next_element(&self) -> Option<&ibv_sge> {
+        let slot = self
+            .posted
+            .front()
+            .filter(|_| self.posted.len() > self.limit as usize)?;
+        self.get(*slot).1.first()
     }
 
     /// Frees a slot that was taken, and gives its `wr_id`.
@@ -160,7 +170,7 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_to_queue(&mut self, index: u32, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
         self.enter(Verb::PostRecv)?;
         if self.shared.recv_queues[index].posted.is_empty() {

@@ -9,7 +9,7 @@ use super::Resources;
 use super::qp::Qp;
 use super::send_queue::Action;
 use crate::memory::Span;
-use crate::wire::{Header, Hello, Link, MAX_PAYLOAD, Op, flag};
+use crate::wire::{Header, Hello, Link, MAX_PAYLOAD, Op};
 use crate::{Result, host};
 
 pub(super) const MTU: u32 = 4096;
@@ -59,6 +59,8 @@ pub(super) struct Requester {
     pub unreachable: bool,
     /// Polls since the peer last made progress.
     pub stalled_polls: u32,
+    /// The latest acknowledgement came with a message.
+    pub expects_reply: bool,
 }
 
 /// `Ok(false)` means that the request must wait.
@@ -129,7 +131,7 @@ impl Qp {
     }
 
     /// Starts as many requests as can be. Gives whether anything happened.
-    #[inline]
+    #[inline(never)]
     pub fn transmit(&mut self, shared: &mut Resources) -> bool {
         let before = (self.sends.started, self.requester.sent);
         let mut reclaimed = false;
@@ -202,10 +204,7 @@ impl Qp {
                     self.requester.unreachable = self.is_reliable();
                     return Ok(!self.is_reliable());
                 };
-                if let Some(inbound) = self.inbound.first().filter(|inbound| inbound.serving) {
-                    header.flags |= flag::ACK;
-                    header.ack = inbound.next_request();
-                }
+                self.piggyback(&mut header);
                 let written = self.write_records(shared, link, &header, operands, reclaimed)?;
                 if self.is_reliable() {
                     return Ok(written);

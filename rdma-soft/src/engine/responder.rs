@@ -8,7 +8,7 @@ use super::Resources;
 use super::execute::{Refusal, Step};
 use super::qp::Qp;
 use super::recv_queue::RecvQueue;
-use crate::wire::{Hello, Link, Standing};
+use crate::wire::{Header, Hello, Link, Op, Standing, flag};
 
 /// A link on which this QP is the responder.
 #[derive(Debug)]
@@ -38,6 +38,16 @@ impl Inbound {
         self.hello.first_request.wrapping_add(self.executed)
     }
 
+    #[inline]
+    pub fn finish_message(&mut self) {
+        self.executed = self.executed.wrapping_add(1);
+        self.link.acknowledge(self.executed);
+    }
+
+    pub fn has_one_sided_work(&self) -> bool {
+        matches!(self.link.peek(), Ok(Some(record)) if !matches!(record.header.op, Op::Send | Op::Datagram))
+    }
+
     /// Puts back the receive of a message that will never be whole.
     pub fn abandon_message(&mut self, queue: &mut RecvQueue) {
         if let Some(slot) = self.receive.take() {
@@ -47,6 +57,19 @@ impl Inbound {
 }
 
 impl Qp {
+    /// Lets an outgoing request acknowledge what has come in.
+    #[inline]
+    pub fn piggyback(&self, header: &mut Header) {
+        if let Some(inbound) = self
+            .inbound
+            .first()
+            .filter(|inbound| inbound.serving && self.is_reliable())
+        {
+            header.flags |= flag::ACK;
+            header.ack = inbound.next_request();
+        }
+    }
+
     /// Takes a link that a requester has handed over.
     pub fn attach(&mut self, shared: &mut Resources, hello: Hello, link: Link) {
         if self.state == IBV_QPS_ERR || hello.transport != self.transport {
@@ -95,8 +118,13 @@ impl Qp {
     }
 
     /// Executes what has arrived. If `thorough`, also drops links whose requester has left.
-    #[inline]
+    #[inline(always)]
     pub fn serve(&mut self, shared: &mut Resources, thorough: bool) -> bool {
+        (thorough || self.inbound.iter().any(|inbound| inbound.link.has_record()))
+            && self.serve_all(shared, thorough)
+    }
+
+    fn serve_all(&mut self, shared: &mut Resources, thorough: bool) -> bool {
         if shared.sabotage.transfers_held {
             return false;
         }
@@ -127,14 +155,24 @@ impl Qp {
 
     #[inline]
     fn serve_link(&mut self, shared: &mut Resources, position: usize) -> Result<bool, Refusal> {
-        let (mut taken, mut moved, mut reclaimed) = (0, false, false);
-        while taken < Link::CAPACITY {
-            match self.execute(shared, position, &mut reclaimed)? {
-                Step::Consumed(cells) => taken += cells,
-                Step::Responded => {}
-                Step::Waiting => break,
+        let start = self.inbound[position].link.read_position();
+        let (mut moved, mut reclaimed) = (false, false);
+        while let Some(record) = self.inbound[position].link.peek()? {
+            if record.header.has(flag::ACK)
+                && let Some(outbound) = self.requester.links.first_mut()
+            {
+                outbound.accept_ack(record.header.ack);
+                self.requester.expects_reply = true;
+            }
+            if self.receive_at_once(shared, position, &record).is_none()
+                && self.execute(shared, position, &{ record }, &mut reclaimed)? == Step::Waiting
+            {
+                break;
             }
             moved = true;
+            if self.inbound[position].link.has_lapped(start) {
+                break;
+            }
         }
         if moved {
             self.inbound[position].link.notify();

@@ -96,37 +96,43 @@ impl SendQueue {
         count as usize & (self.requests.len() - 1)
     }
 
+    /// Checks that one more request of this shape fits.
     #[inline]
-    pub fn room(&self) -> u32 {
-        self.depth - self.posted.wrapping_sub(self.released)
+    pub fn admit(&self, flags: ibv_send_flags, elements: usize, length: u64) -> Result<()> {
+        require(
+            self.posted.wrapping_sub(self.released) < self.depth,
+            Errno::NOMEM,
+        )?;
+        let fits = match flags & IBV_SEND_INLINE {
+            0 => elements <= self.max_sge,
+            _ => length <= self.max_inline as u64,
+        };
+        require(fits, Errno::INVAL)
     }
 
-    /// Adds a request. If it is inline, its bytes are copied from what `read` gives for each element.
-    #[inline]
-    pub fn push<'a>(
+    /// Keeps the list of the request that is pushed next, or its bytes if it is inline.
+    pub fn keep<'a>(
         &mut self,
-        request: Request,
+        flags: ibv_send_flags,
         list: &[ibv_sge],
-        read: impl Fn(&ibv_sge) -> Span<'a>,
-    ) -> Result<()> {
-        require(self.room() > 0, Errno::NOMEM)?;
-        let slot = self.slot(self.posted);
-        if request.flags & IBV_SEND_INLINE == 0 {
-            require(list.len() <= self.max_sge, Errno::INVAL)?;
-            for (stored, element) in self.elements[slot * self.max_sge..].iter_mut().zip(list) {
-                *stored = *element;
-            }
+        read_inline: impl Fn(&ibv_sge) -> Span<'a>,
+    ) {
+        if flags & IBV_SEND_INLINE == 0 {
+            let start = self.slot(self.posted) * self.max_sge;
+            self.elements[start..][..list.len()].copy_from_slice(list);
         } else {
             let mut room = self.inline_data(self.posted);
             for element in list {
-                require(element.length as usize <= room.len(), Errno::INVAL)?;
-                room.copy_from(read(element));
+                room.copy_from(read_inline(element));
                 room = room.skip(element.length as usize);
             }
         }
-        self.requests[slot] = request;
+    }
+
+    #[inline]
+    pub fn push(&mut self, request: Request) {
+        *self.request(self.posted) = request;
         self.posted = self.posted.wrapping_add(1);
-        Ok(())
     }
 
     #[inline]

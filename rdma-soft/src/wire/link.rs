@@ -16,21 +16,27 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
 use super::doorbell;
-use super::record::{CELL, Header, MAX_PAYLOAD};
+use super::record::{CELL, Header, Layout, MAX_IN_RING, MAX_PAYLOAD, Op, Position};
 use crate::memory::{Mapping, Span};
 use crate::{Result, require};
 
 const RING_CELLS: u32 = 4096;
 
-// Each side writes one half of the file: these words, then its ring. They form two groups, a pair
+/// Larger than a core's own cache, so that the reader finds the bytes in the shared one. Taking
+/// them from the writer's is about three times slower.
+const BULK_CELLS: u32 = 32 * 1024;
+
+// Each side writes one half of the file: these words, its ring and its bulk area. The words form two groups, a pair
 // of cache lines apart: those that change with every record, and those read with every record.
 const CONSUMED: usize = 0;
 const ACKED: usize = 4;
 const STANDING: usize = 8;
+const BULK_CONSUMED: usize = 12;
 const BELL: usize = 128;
 const CLOSED: usize = 132;
 const RING: usize = 256;
-const HALF: usize = (RING + RING_CELLS as usize * CELL + MAX_PAYLOAD).next_multiple_of(4096);
+const BULK: usize = (RING + RING_CELLS as usize * CELL + MAX_IN_RING).next_multiple_of(4096);
+const HALF: usize = BULK + BULK_CELLS as usize * CELL + MAX_PAYLOAD;
 
 /// The peer wrote something that this device never would.
 #[derive(Clone, Copy, Debug)]
@@ -48,11 +54,22 @@ pub(crate) enum Standing {
 }
 
 /// A record that has arrived. The header is a private copy; the payload is still shared.
-#[derive(Debug)]
-pub(crate) struct Record<'a> {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Record {
     pub header: Header,
-    pub payload: Span<'a>,
-    pub cells: u32,
+    layout: Layout,
+}
+
+impl Record {
+    #[inline]
+    pub fn is_whole_send(&self) -> bool {
+        self.layout.short && self.header.op == Op::Send
+    }
+
+    #[inline]
+    pub fn payload_len(&self) -> usize {
+        self.layout.payload
+    }
 }
 
 /// One end of a link.
@@ -62,19 +79,16 @@ pub(crate) struct Link {
     /// The offsets of the two halves.
     ours: usize,
     theirs: usize,
-    /// Positions in cells. They wrap.
-    written: u32,
-    write_limit: u32,
-    read: u32,
+    written: Position,
+    /// How far the peer was last seen to have read.
+    reclaimed: Position,
+    read: Position,
     hung_up: bool,
     socket: OwnedFd,
     poller: Arc<OwnedFd>,
 }
 
 impl Link {
-    /// How many cells a reader must take to be sure that it has all that was there when it began.
-    pub const CAPACITY: u32 = RING_CELLS;
-
     /// Makes the file of a new link.
     pub(super) fn create_file() -> Result<OwnedFd> {
         let file = fs::memfd_create(
@@ -106,9 +120,9 @@ impl Link {
             memory: Mapping::new(file.as_fd(), 0, 2 * HALF, true)?,
             ours,
             theirs,
-            written: 0,
-            write_limit: RING_CELLS,
-            read: 0,
+            written: Position::default(),
+            reclaimed: Position::default(),
+            read: Position::default(),
             hung_up: false,
             socket,
             poller,
@@ -125,28 +139,38 @@ impl Link {
         self.memory.atomic_u32(self.theirs + word)
     }
 
-    /// The header words of the record at a position, and the room from its start.
-    #[inline]
-    fn slot(&self, half: usize, position: u32) -> (&[AtomicU64; 4], Span<'_>) {
-        let offset = half + RING + (position % RING_CELLS) as usize * CELL;
-        let room = self.memory.span().get(offset, CELL + MAX_PAYLOAD);
-        room.and_then(|room| Some((room.atomics(0)?, room)))
-            .expect("every position has an aligned record's room inside the mapping")
+    /// The header words of the record at a position.
+    #[inline(always)]
+    fn slot(&self, half: usize, position: Position) -> &[AtomicU64; 4] {
+        let words = self.memory.span().atomics(ring_offset(half, position));
+        words.expect("every cell is aligned and inside the mapping")
     }
 
-    /// Learns how much of our ring the peer has read. It costs a cache miss.
+    #[inline(always)]
+    fn payload(&self, half: usize, position: Position, layout: Layout) -> Span<'_> {
+        let offset = if layout.is_bulk() {
+            half + BULK + (position.bulk % BULK_CELLS) as usize * CELL
+        } else {
+            ring_offset(half, position) + layout.payload_offset()
+        };
+        self.memory.span().skip(offset).take(layout.payload)
+    }
+
+    /// Learns how much the peer has read. It costs a cache miss.
     #[inline]
     pub fn reclaim(&mut self) {
-        // Acquire: the peer has finished reading what we will overwrite. A false position can
-        // spoil only what the peer itself receives.
-        let unread = self
-            .written
-            .wrapping_sub(self.their(CONSUMED).load(Acquire));
-        self.write_limit = self.written.wrapping_add(RING_CELLS.saturating_sub(unread));
+        // Acquire: the peer has finished reading what we will overwrite.
+        let claimed = Position {
+            ring: self.their(CONSUMED).load(Acquire),
+            bulk: self.their(BULK_CONSUMED).load(Acquire),
+        };
+        if within_capacity(claimed, self.written) {
+            self.reclaimed = claimed;
+        }
     }
 
     /// Writes a record whose payload `fill` provides. Gives `false` if there is no room.
-    #[inline]
+    #[inline(always)]
     pub fn push<E>(
         &mut self,
         header: &Header,
@@ -154,17 +178,17 @@ impl Link {
         fill: impl FnOnce(Span<'_>) -> std::result::Result<(), E>,
     ) -> std::result::Result<bool, E> {
         let (words, layout) = header.encode(stamp(self.written), payload);
-        if layout.cells() > self.write_limit.wrapping_sub(self.written) {
+        let end = layout.end(self.written);
+        if !within_capacity(self.reclaimed, end) {
             return Ok(false);
         }
-        let next = self.written.wrapping_add(layout.cells());
         // Old payload where the next record will start could pass for its stamp.
-        let following = &self.slot(self.ours, next).0[0];
-        if following.load(Relaxed) as u32 == stamp(next) {
-            following.store(u64::from(!stamp(next)), Relaxed);
+        let following = &self.slot(self.ours, end)[0];
+        if following.load(Relaxed) as u32 == stamp(end) {
+            following.store(u64::from(!stamp(end)), Relaxed);
         }
-        let (slot, room) = self.slot(self.ours, self.written);
-        fill(room.skip(layout.payload_offset()).take(payload))?;
+        let slot = self.slot(self.ours, self.written);
+        fill(self.payload(self.ours, self.written, layout))?;
         if !layout.short {
             slot[3].store(words[3], Relaxed);
             slot[2].store(words[2], Relaxed);
@@ -172,19 +196,19 @@ impl Link {
         slot[1].store(words[1], Relaxed);
         // Release: whoever sees the stamp sees the record.
         slot[0].store(words[0], Release);
-        self.written = next;
+        self.written = end;
         Ok(true)
     }
 
     #[inline]
     pub fn has_record(&self) -> bool {
-        self.slot(self.theirs, self.read).0[0].load(Relaxed) as u32 == stamp(self.read)
+        self.slot(self.theirs, self.read)[0].load(Relaxed) as u32 == stamp(self.read)
     }
 
     /// The next record, which stays in place until it is consumed.
-    #[inline]
-    pub fn peek(&self) -> std::result::Result<Option<Record<'_>>, Corrupt> {
-        let (slot, room) = self.slot(self.theirs, self.read);
+    #[inline(always)]
+    pub fn peek(&self) -> std::result::Result<Option<Record>, Corrupt> {
+        let slot = self.slot(self.theirs, self.read);
         let first = slot[0].load(Acquire);
         if first as u32 != stamp(self.read) {
             return Ok(None);
@@ -196,18 +220,33 @@ impl Link {
             slot[3].load(Relaxed),
         ];
         let (header, layout) = Header::decode(words).ok_or(Corrupt)?;
-        let payload = room.skip(layout.payload_offset()).take(layout.payload);
-        Ok(Some(Record {
-            header,
-            payload,
-            cells: layout.cells(),
-        }))
+        Ok(Some(Record { header, layout }))
+    }
+
+    /// The payload of the record that was last peeked at.
+    #[inline]
+    pub fn payload_of(&self, record: &Record) -> Span<'_> {
+        self.payload(self.theirs, self.read, record.layout)
     }
 
     #[inline]
-    pub fn consume(&mut self, cells: u32) {
-        self.read = self.read.wrapping_add(cells);
-        self.our(CONSUMED).store(self.read, Release);
+    pub fn consume(&mut self, record: &Record) {
+        let end = record.layout.end(self.read);
+        self.read = end;
+        self.our(CONSUMED).store(end.ring, Release);
+        self.our(BULK_CONSUMED).store(end.bulk, Release);
+    }
+
+    #[inline]
+    pub fn read_position(&self) -> Position {
+        self.read
+    }
+
+    /// Whether reading has gone further from `start` than the link can hold. Then all that was
+    /// there at the start has been read, and a reader may stop without losing a wake-up.
+    #[inline]
+    pub fn has_lapped(&self, start: Position) -> bool {
+        !within_capacity(start, self.read)
     }
 
     /// Publishes how many requests have been executed.
@@ -290,8 +329,19 @@ impl Drop for Link {
     }
 }
 
+#[inline]
+fn ring_offset(half: usize, position: Position) -> usize {
+    half + RING + (position.ring % RING_CELLS) as usize * CELL
+}
+
+#[inline]
+fn within_capacity(start: Position, end: Position) -> bool {
+    end.ring.wrapping_sub(start.ring) <= RING_CELLS
+        && end.bulk.wrapping_sub(start.bulk) <= BULK_CELLS
+}
+
 /// Differs from the zeros of a new ring.
 #[inline]
-fn stamp(position: u32) -> u32 {
-    !position
+fn stamp(position: Position) -> u32 {
+    !position.ring
 }

@@ -7,6 +7,6 @@ mod link;
 mod network;
 mod record;
 
-pub(crate) use link::{Corrupt, Link, Standing};
+pub(crate) use link::{Corrupt, Link, Record, Standing};
 pub(crate) use network::{Hello, Network, QP_INDEX_BITS, Token};
 pub(crate) use record::{Header, MAX_PAYLOAD, Op, flag};

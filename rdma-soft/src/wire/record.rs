@@ -15,6 +15,9 @@ pub(super) const CELL: usize = 64;
 /// Longer messages are cut, so that the sender's copy overlaps the receiver's.
 pub(crate) const MAX_PAYLOAD: usize = 16 * 1024;
 
+/// A longer payload lies in the bulk area, not behind its header.
+pub(super) const MAX_IN_RING: usize = 4096;
+
 /// What a record asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Op {
@@ -79,7 +82,7 @@ impl Header {
         self.flags & flag != 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn encode(&self, stamp: u32, payload: usize) -> ([u64; 4], Layout) {
         let short = self.op == Op::Send && payload == self.length as usize;
         let flags = self.flags | if short { flag::SHORT } else { 0 };
@@ -93,7 +96,7 @@ impl Header {
         (words, Layout { short, payload })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn decode(words: [u64; 4]) -> Option<(Self, Layout)> {
         let [_, _, _, _, op, flags, ..] = words[0].to_le_bytes();
         let layout = Layout {
@@ -131,7 +134,13 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// A long payload starts on a cache line of its own, which makes it faster to copy.
+    #[inline]
+    pub fn is_bulk(self) -> bool {
+        self.payload > MAX_IN_RING
+    }
+
+    /// Where a payload that is in the ring starts. A long one has a cache line of its own, which
+    /// makes it faster to copy.
     #[inline]
     pub fn payload_offset(self) -> usize {
         match self.payload {
@@ -141,8 +150,24 @@ impl Layout {
         }
     }
 
+    /// The position after a record that starts at `start`.
     #[inline]
-    pub fn cells(self) -> u32 {
-        (self.payload_offset() + self.payload).div_ceil(CELL) as u32
+    pub fn end(self, start: Position) -> Position {
+        let (ring, bulk) = if self.is_bulk() {
+            (CELL, self.payload)
+        } else {
+            (self.payload_offset() + self.payload, 0)
+        };
+        Position {
+            ring: start.ring.wrapping_add(ring.div_ceil(CELL) as u32),
+            bulk: start.bulk.wrapping_add(bulk.div_ceil(CELL) as u32),
+        }
     }
+}
+
+/// A place in one direction's stream, as counts of cells that wrap.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Position {
+    pub(super) ring: u32,
+    pub(super) bulk: u32,
 }
