@@ -8,6 +8,7 @@ mod packages;
 mod process;
 mod rxe;
 mod shell;
+mod soft;
 mod test_rxe;
 
 use std::path::Path;
@@ -29,6 +30,11 @@ enum Task {
     Rxe(rxe::Action),
     /// Run the workspace's tests on Soft-RoCE
     TestRxe(test_rxe::Options),
+    /// Run a verbs program with the software device preloaded
+    Soft(soft::RunOptions),
+    /// Check the software device in ways that need more than cargo
+    #[command(subcommand)]
+    TestSoft(soft::Check),
 }
 
 fn main() -> ExitCode {
@@ -49,6 +55,8 @@ fn run(task: Task) -> Result<()> {
         Task::Codegen(options) => codegen::run(&options),
         Task::Rxe(action) => rxe::run(action),
         Task::TestRxe(options) => test_rxe::run(&options),
+        Task::Soft(options) => soft::run(&options),
+        Task::TestSoft(check) => soft::check(&check),
     }
 }
 

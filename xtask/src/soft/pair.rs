@@ -1,0 +1,117 @@
+//! A server and a client that meet on a loopback TCP port.
+
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+use crate::process::Supervised;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What both printed.
+pub struct Outputs {
+    pub server: String,
+    pub client: String,
+}
+
+struct Side {
+    child: Supervised,
+    log: NamedTempFile,
+}
+
+impl Side {
+    fn start(command: &mut Command) -> Result<Self> {
+        let log = NamedTempFile::new()?;
+        let file = log.as_file();
+        command
+            .stdin(Stdio::null())
+            .stdout(file.try_clone()?)
+            .stderr(file.try_clone()?);
+        Ok(Self {
+            child: Supervised::spawn(command)?,
+            log,
+        })
+    }
+
+    fn output(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    fn finish(&mut self) -> Result<String> {
+        let status = self.child.wait(TIMEOUT, || Ok(true))?;
+        let status =
+            status.with_context(|| format!("no end after {TIMEOUT:?}:\n{}", self.output()))?;
+        ensure!(status.success(), "{status}:\n{}", self.output());
+        Ok(self.output())
+    }
+}
+
+/// Runs both to their end. Each is given `-p PORT`, and the client the server's address.
+pub fn run(mut server: Command, mut client: Command) -> Result<Outputs> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+        .local_addr()?
+        .port();
+    let mut server = Side::start(server.args(["-p", &port.to_string()]))?;
+    server.child.wait(TIMEOUT, || Ok(!is_listening(port)))?;
+    ensure!(
+        is_listening(port),
+        "the server did not listen:\n{}",
+        server.output()
+    );
+    let client = Side::start(client.args(["-p", &port.to_string(), "127.0.0.1"]))?.finish();
+    Ok(Outputs {
+        client: client.with_context(|| {
+            format!(
+                "the server said:\n{}\nand the client failed",
+                server.output()
+            )
+        })?,
+        server: server.finish().context("the server failed")?,
+    })
+}
+
+/// Connecting to find out would use up the server's only `accept`.
+fn is_listening(port: u16) -> bool {
+    const LISTEN: &str = "0A";
+    let suffix = format!(":{port:04X}");
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
+        .map(|path| fs::read_to_string(path).unwrap_or_default());
+    tables.iter().flat_map(|table| table.lines()).any(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        matches!(fields[..], [_, local, _, LISTEN, ..] if local.ends_with(&suffix))
+    })
+}
+
+/// The last line that holds only numbers, which is where perftest and UCX put their results.
+pub fn result_row(output: &str) -> Result<Vec<f64>> {
+    let numbers = |line: &str| {
+        line.split_whitespace()
+            .map(str::parse)
+            .collect::<Result<Vec<f64>, _>>()
+            .ok()
+    };
+    output
+        .lines()
+        .rev()
+        .filter_map(numbers)
+        .find(|row| row.len() >= 5)
+        .with_context(|| format!("no result in:\n{output}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_row_of_numbers_is_a_result() {
+        assert_eq!(
+            result_row("#bytes n\n 2 10\t0.5 0.6 0.7\n-----\n").unwrap(),
+            [2.0, 10.0, 0.5, 0.6, 0.7]
+        );
+        assert!(result_row("#bytes n\nCompletion with error 1 2 3 4 5\n").is_err());
+    }
+}

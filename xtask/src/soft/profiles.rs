@@ -1,0 +1,64 @@
+//! The workspace's tests under each profile of the device.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::cargo;
+use crate::process::Supervised;
+
+const PROFILES: &[&str] = &[
+    "no-windows",
+    "no-srq,no-atomics",
+    "purge",
+    "small",
+    "infiniband",
+    "ports",
+    "gid-holes",
+    "reorder",
+];
+
+/// For one profile, the first of which may also have to build.
+const TIMEOUT: Duration = Duration::from_secs(900);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Values of RDMA_SOFT_PROFILE [default: each profile in turn]
+    profiles: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let chosen: Vec<&str> = options.profiles.iter().map(String::as_str).collect();
+    let profiles = if chosen.is_empty() { PROFILES } else { &chosen };
+    let mut failed = Vec::new();
+    for &profile in profiles {
+        println!("== profile: {profile}");
+        let mut tests = cargo();
+        // The same build as `cargo test --workspace`, without the doctests.
+        tests.args([
+            "test",
+            "--workspace",
+            "--tests",
+            "--no-fail-fast",
+            "--quiet",
+        ]);
+        tests
+            .env("RDMA_SOFT_PROFILE", profile)
+            .env("RDMA_DEVICE", "soft0");
+        let status = Supervised::spawn(&mut tests)?.wait(TIMEOUT, || Ok(true))?;
+        if !status.is_some_and(|status| status.success()) {
+            failed.push(profile);
+        }
+    }
+    println!(
+        "profiles: {} passed, {} failed",
+        profiles.len() - failed.len(),
+        failed.len()
+    );
+    ensure!(
+        failed.is_empty(),
+        "tests failed or hung under: {}",
+        failed.join("; ")
+    );
+    Ok(())
+}
