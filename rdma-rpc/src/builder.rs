@@ -109,7 +109,8 @@ impl EndpointBuilder {
     }
 
     /// The bytes of large requests that handlers may hold at once; 64 MiB by default. Further
-    /// requests stay with their callers until there is room, but one is always let in.
+    /// requests stay with their callers until there is room, but one is always let in. So
+    /// handlers that await large calls back into this endpoint need room for both requests.
     pub fn request_memory(mut self, bytes: usize) -> Self {
         self.settings.request_memory = bytes;
         self

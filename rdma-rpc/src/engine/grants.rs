@@ -5,12 +5,12 @@
 
 use std::collections::VecDeque;
 
-use rdma_core::{Buffer, Error, Grant, Refused, Result, Revocation, Rights};
+use rdma_core::{Buffer, Grant, Refused, Result, Revocation, Rights};
 use slotmap::Key;
 
 use super::calls::{Calls, Outcome, Stage};
 use super::connection::Connection;
-use super::memory::{Loan, Role};
+use super::memory::{Loan, Role, is_crowded_out};
 use super::{CallKey, Context};
 use crate::Cause;
 use crate::protocol::Slot;
@@ -153,28 +153,22 @@ impl Connection {
             return false;
         };
         let calls = &mut *context.calls;
-        let error = match staged.map(|(buffer, loan)| (self.queue_pair.grant(buffer, rights), loan))
-        {
-            Ok((Ok(grant), loan)) => {
-                self.announce(calls, &wanted, grant, loan, rights);
-                return true;
-            }
-            // Without windows each grant locks memory, and the others end without this one.
-            Ok((
-                Err(Refused {
-                    error: Error::LockedMemory { .. },
-                    returned,
-                }),
-                loan,
-            )) if !calls.grants.is_empty() => {
-                queue.push_front(Wanted {
-                    staged: Some((returned, loan)),
-                    ..wanted
-                });
-                return false;
-            }
-            Ok((Err(Refused { error, .. }), _)) | Err(error) => error,
+        let (error, staged) = match staged {
+            Ok((buffer, loan)) => match self.queue_pair.grant(buffer, rights) {
+                Ok(grant) => {
+                    self.announce(calls, &wanted, grant, loan, rights);
+                    return true;
+                }
+                Err(Refused { error, returned }) => (error, Some((returned, loan))),
+            },
+            Err(error) => (error, None),
         };
+        // A grant may lock memory, or hold a buffer that does, and the others end without this one.
+        if is_crowded_out(&error) && (!calls.grants.is_empty() || context.bulk.will_unlock_memory())
+        {
+            queue.push_front(Wanted { staged, ..wanted });
+            return false;
+        }
         self.stop(calls, wanted.call, Cause::Memory(error.to_string().into()));
         true
     }
@@ -236,7 +230,9 @@ impl Wanted {
                 Role::OutgoingRequest,
                 context.calls.unsent.get_mut(self.call)?,
             )?;
-            context.calls.unsent.remove(self.call);
+            if staged.is_ok() {
+                context.calls.unsent.remove(self.call);
+            }
             return Some(staged);
         }
         // Zeroed, or a server that writes nothing could pass off another call's bytes as its reply.

@@ -3,6 +3,9 @@
 //! The pools may be emptied by transfers that wait on the peer, or by payloads that the
 //! application keeps. So each role may always have one transfer in flight, in a buffer registered
 //! for it alone. No role's transfer waits for another of the same role, so each keeps moving.
+//!
+//! At the locked-memory limit, every role waits for the server's reads and writes, which the device
+//! ends alone. Only a caller waits for grants too, or two peers could wait for each other.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -22,6 +25,11 @@ pub(super) enum Role {
     IncomingRequest,
     OutgoingReply,
     IncomingReply,
+}
+
+/// Whether `error` could pass once other memory is unlocked.
+pub(super) fn is_crowded_out(error: &Error) -> bool {
+    matches!(error, Error::LockedMemory { requested, limit, .. } if requested <= limit)
 }
 
 /// Adds to a counter for as long as it lives.
@@ -67,7 +75,9 @@ pub(super) struct BulkMemory {
     domain: ProtectionDomain,
     /// By rising buffer size.
     pools: Vec<Pool>,
-    in_flight: [Rc<Cell<usize>>; 4],
+    /// For each role, the transfers in flight in the pools' buffers, and outside them.
+    pooled: [Rc<Cell<usize>>; 4],
+    unpooled: [Rc<Cell<usize>>; 4],
     admitted_bytes: Rc<Cell<usize>>,
     max_admitted_bytes: usize,
 }
@@ -83,37 +93,48 @@ impl BulkMemory {
         Ok(Self {
             domain: domain.clone(),
             pools,
-            in_flight: Default::default(),
+            pooled: Default::default(),
+            unpooled: Default::default(),
             admitted_bytes: Rc::default(),
             max_admitted_bytes: settings.request_memory,
         })
     }
 
-    /// An empty buffer for `length` bytes, or `None` until another transfer of the role has ended.
+    /// An empty buffer for `length` bytes, or `None` until another transfer has ended.
     pub(super) fn lend(&self, role: Role, length: usize) -> Option<Result<(Buffer, Loan)>> {
-        let in_flight = &self.in_flight[role as usize];
-        let mut fitting = self
-            .pools
-            .iter()
-            .filter(|pool| pool.buffer_size() >= length);
-        let (buffer, pooled) = match fitting.find_map(|pool| pool.try_take().ok()) {
-            Some(buffer) => (Ok(buffer), true),
-            None if in_flight.get() == 0 => (Buffer::allocate(&self.domain, length), false),
-            None => return None,
+        let loan = |pooled| {
+            let in_flight = if pooled { &self.pooled } else { &self.unpooled };
+            Loan {
+                _in_flight: Charge::new(&in_flight[role as usize], 1),
+                pooled,
+            }
         };
-        Some(buffer.map(|buffer| {
-            (
-                buffer,
-                Loan {
-                    _in_flight: Charge::new(in_flight, 1),
-                    pooled,
-                },
-            )
-        }))
+        let fitting = &self.pools[self
+            .pools
+            .partition_point(|pool| pool.buffer_size() < length)..];
+        if let Some(buffer) = fitting.iter().find_map(|pool| pool.try_take().ok()) {
+            return Some(Ok((buffer, loan(true))));
+        }
+        // What fits no pool gains nothing by waiting for pooled transfers, which may never pause.
+        let awaits_pool = !fitting.is_empty() && self.pooled[role as usize].get() > 0;
+        if awaits_pool || self.unpooled[role as usize].get() > 0 {
+            return None;
+        }
+        match Buffer::allocate(&self.domain, length) {
+            Err(error) if is_crowded_out(&error) && self.will_unlock_memory() => None,
+            allocated => Some(allocated.map(|buffer| (buffer, loan(false)))),
+        }
     }
 
-    /// Takes `payload` as a registered buffer, copying it only if it is not one. With `None` the
-    /// payload is left for another try.
+    /// Whether a read or write of ours is in flight in memory that is registered for it alone.
+    pub(super) fn will_unlock_memory(&self) -> bool {
+        [Role::IncomingRequest, Role::OutgoingReply]
+            .into_iter()
+            .any(|role| self.unpooled[role as usize].get() > 0)
+    }
+
+    /// Takes `payload` as a registered buffer, copying it only if it is not one. Unless that
+    /// succeeds, the payload is left for another try.
     pub(super) fn stage(
         &self,
         role: Role,

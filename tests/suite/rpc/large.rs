@@ -8,8 +8,10 @@ use rdma_kit::mempool::Pool;
 use rdma_kit::rpc::{CallError, Cause, Method};
 use rdma_kit::{QueuePair, registered_bytes};
 
-use super::{ECHO, Local, MAKE, client, poll_once, remote, server};
-use crate::support::{MIB, assert_mentions, buffer_with, domain, limit_locked_memory, pattern};
+use super::{ECHO, Local, MAKE, client, poll_once, remote, run, server};
+use crate::support::{
+    LOOPBACK, MIB, assert_mentions, buffer_with, domain, limit_locked_memory, pattern,
+};
 
 use crate::verbs::{grant_settings, with_windows};
 
@@ -192,6 +194,55 @@ fn grants_that_each_lock_memory_take_turns_under_the_limit() {
     );
 }
 
+fn calls_that_each_fit_the_usual_locked_memory_limit_also_succeed_together() {
+    limit_locked_memory(8 * MIB);
+    for settings in grant_settings() {
+        for (len, count) in [(MIB, 12), (3 * MIB, 3)] {
+            let (_peer, endpoint, session) = remote(client().queue_pair(settings.clone()));
+            let calls = (0..count).map(|seed| session.call(ECHO, pattern(seed, len)));
+            for (reply, seed) in endpoint
+                .block_on(join_all(calls))
+                .unwrap()
+                .into_iter()
+                .zip(0..)
+            {
+                assert!(reply.unwrap()[..] == pattern(seed, len));
+            }
+        }
+    }
+}
+
+fn a_server_with_room_for_one_transfer_reads_and_writes_in_turn() {
+    let local = Local::new(
+        server().bulk_buffers([]),
+        client().bulk_buffers([(MIB, 1)]).queue_pair(with_windows()),
+    );
+    // Both ends share this process's limit, so the client registers all of its memory first.
+    local.call(MAKE, MIB.to_le_bytes()).unwrap();
+    let pool = Pool::new(local.client.domain(), MIB, 4).unwrap();
+    pool.reserve(4).unwrap();
+    limit_locked_memory(registered_bytes() + MIB + MIB / 2);
+    let echo = async |byte| {
+        let mut request = pool.try_take().unwrap();
+        request.resize(MIB, byte).unwrap();
+        let reply = local.session.call(ECHO, request).await.unwrap();
+        assert!(reply[..] == vec![byte; MIB]);
+    };
+    local.run(join_all((0..4).map(echo)));
+}
+
+fn a_payload_larger_than_every_pool_does_not_wait_for_pooled_transfers() {
+    let local = Local::new(server(), client().bulk_buffers([(20_000, 2)]));
+    let paused = server().listen(LOOPBACK).unwrap();
+    let connecting = local.client.connect(paused.local_address().unwrap());
+    let other = run(&[&local.client, &paused], connecting).unwrap();
+    let mut stuck = other.call(ECHO, vec![0; 10_000]);
+    assert!(poll_once(&mut stuck).is_pending());
+    local.client.progress().unwrap();
+    assert!(local.call(ECHO, pattern(1, 30_000)) == Ok(pattern(1, 30_000)));
+    assert!(poll_once(&mut stuck).is_pending());
+}
+
 roles!(TESTS:
     every_size_echoes_whole_with_and_without_windows,
     a_small_request_gets_a_large_reply_of_a_size_that_nobody_guessed,
@@ -203,4 +254,7 @@ roles!(TESTS:
     a_payload_above_the_locked_memory_limit_fails_alone,
     a_server_that_cannot_register_a_request_refuses_it,
     grants_that_each_lock_memory_take_turns_under_the_limit,
+    calls_that_each_fit_the_usual_locked_memory_limit_also_succeed_together,
+    a_server_with_room_for_one_transfer_reads_and_writes_in_turn,
+    a_payload_larger_than_every_pool_does_not_wait_for_pooled_transfers,
 );
