@@ -51,5 +51,6 @@ pub fn resolve(source: &Path, destination: &Path) -> Result<PathBuf> {
 }
 
 fn names_a_folder(path: &Path) -> bool {
-    path.as_os_str().as_encoded_bytes().ends_with(b"/")
+    let path = path.as_os_str().as_encoded_bytes();
+    path.ends_with(b"/") || path.ends_with(b"/.")
 }

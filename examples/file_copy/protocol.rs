@@ -8,6 +8,9 @@ pub const WRITE: Method = Method::new("file.write");
 pub const COMMIT: Method = Method::new("file.commit");
 
 pub const OFFSET_BYTES: usize = size_of::<u64>();
+pub const REQUEST_BYTES: usize = OFFSET_BYTES + (512 << 10);
+/// Also each side's number of buffers: a call's buffer is back in its pool when the call returns.
+pub const CALLS_IN_FLIGHT: usize = 6;
 
 /// A size and a checksum that do not depend on the order in which chunks arrive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

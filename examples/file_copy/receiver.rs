@@ -13,7 +13,7 @@ use rdma_kit::rpc::{Endpoint, HandlerError, Payload};
 use tokio::task::spawn_blocking;
 
 use crate::destination::Partial;
-use crate::protocol::{COMMIT, Digest, WRITE};
+use crate::protocol::{CALLS_IN_FLIGHT, COMMIT, Digest, REQUEST_BYTES, WRITE};
 
 pub async fn run(partial: PathBuf, destination: PathBuf, mode: u32) -> Result<()> {
     let created = OpenOptions::new()
@@ -29,6 +29,7 @@ pub async fn run(partial: PathBuf, destination: PathBuf, mode: u32) -> Result<()
 
     let endpoint = Endpoint::builder()
         .max_sessions(1)
+        .bulk_buffers([(REQUEST_BYTES, CALLS_IN_FLIGHT)])
         .serve(WRITE, async move |request| {
             // A slow disk must not stall the endpoint, so the buffer visits another thread.
             let (file, chunk) = (file.clone(), request.into_payload());

@@ -1,7 +1,7 @@
 //! The first process: starts the receiver, and streams the file to it.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Stdio;
@@ -18,11 +18,7 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 
 use crate::destination::{self, Partial};
-use crate::protocol::{COMMIT, Digest, OFFSET_BYTES, WRITE};
-
-const CHUNK_BYTES: usize = 512 << 10;
-/// Also the number of buffers: a call's buffer is back in the pool when the call returns.
-const CALLS_IN_FLIGHT: usize = 6;
+use crate::protocol::{CALLS_IN_FLIGHT, COMMIT, Digest, OFFSET_BYTES, REQUEST_BYTES, WRITE};
 
 pub async fn run(source: &Path, destination: &Path) -> Result<()> {
     let cannot_read = || format!("cannot read {}", source.display());
@@ -33,14 +29,18 @@ pub async fn run(source: &Path, destination: &Path) -> Result<()> {
     let endpoint = Endpoint::builder().build()?;
 
     let partial = Partial::beside(&destination);
-    let mut receiver = start_receiver(
-        &partial,
-        &destination,
-        metadata.permissions().mode() & 0o777,
-    )?;
+    // As with `cp`, a file that is replaced keeps its permissions, and a new one gets the source's.
+    let replaced = fs::metadata(&destination).ok();
+    let mode = replaced.as_ref().unwrap_or(&metadata).permissions().mode() & 0o777;
+    let mut receiver = start_receiver(&partial, &destination, mode)?;
     // Closing it tells the receiver to exit, and `wait` would close it too early.
     let lifeline = receiver.stdin.take();
     let address = read_address(&mut receiver).await?;
+    if replaced.is_some() {
+        // The umask may have narrowed them.
+        let _not_every_file_system_can =
+            fs::set_permissions(&partial.0, Permissions::from_mode(mode));
+    }
 
     let started = Instant::now();
     let progress = progress_bar(metadata.len())?;
@@ -62,18 +62,17 @@ pub async fn run(source: &Path, destination: &Path) -> Result<()> {
     drop(lifeline);
     receiver.wait().await?;
 
-    println!("device:     {}", endpoint.domain().device().name());
-    println!(
-        "size:       {} bytes ({})",
-        digest.size,
-        HumanBytes(digest.size)
-    );
-    println!("checksum:   {:016x} on both sides", digest.checksum);
-    println!(
-        "throughput: {}/s in {seconds:.3} s",
-        HumanBytes((digest.size as f64 / seconds) as u64)
-    );
-    Ok(())
+    report(endpoint.domain().device().name(), digest, seconds)
+        .context("the file is copied, but the report cannot be printed")
+}
+
+fn report(device: &str, Digest { size, checksum }: Digest, seconds: f64) -> io::Result<()> {
+    let rate = HumanBytes((size as f64 / seconds) as u64);
+    let mut output = io::stdout();
+    writeln!(output, "device:     {device}")?;
+    writeln!(output, "size:       {size} bytes ({})", HumanBytes(size))?;
+    writeln!(output, "checksum:   {checksum:016x} on both sides")?;
+    writeln!(output, "throughput: {rate}/s in {seconds:.3} s")
 }
 
 async fn send(
@@ -83,11 +82,7 @@ async fn send(
     progress: &ProgressBar,
 ) -> Result<Digest> {
     let session = &endpoint.connect(address).await?;
-    let pool = &Pool::new(
-        endpoint.domain(),
-        OFFSET_BYTES + CHUNK_BYTES,
-        CALLS_IN_FLIGHT,
-    )?;
+    let pool = &Pool::new(endpoint.domain(), REQUEST_BYTES, CALLS_IN_FLIGHT)?;
 
     let chunks = stream::try_unfold((file, 0), async |(mut file, offset)| {
         let mut buffer = pool.try_take()?;

@@ -146,6 +146,7 @@ fn a_bad_source_destination_or_device_is_named_and_leaves_nothing() {
             "cannot write missing/dst: No such file",
         ),
         ("src", "missing/", "cannot write missing/: No such file"),
+        ("src", "missing/.", "cannot write missing/.: No such file"),
         ("src", "src/dst", "cannot write src/dst: Not a directory"),
         ("src", "pipe", "cannot write pipe: it is not a regular file"),
     ] {
@@ -180,10 +181,39 @@ fn a_sender_that_dies_leaves_nothing_either() {
     assert_eq!(fs::read(folder.path().join("dst")).unwrap(), b"old");
 }
 
+fn a_file_that_is_replaced_keeps_its_permissions() {
+    let folder = tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    fs::write(path("src"), "new").unwrap();
+    // The second is wider than the usual umask allows.
+    for mode in [0o600, 0o666] {
+        fs::write(path("dst"), "old").unwrap();
+        fs::set_permissions(path("dst"), fs::Permissions::from_mode(mode)).unwrap();
+        let output = file_copy(&folder, "src", "dst").output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let kept = fs::metadata(path("dst")).unwrap().permissions();
+        assert_eq!(kept.mode() & 0o777, mode);
+    }
+}
+
+fn a_report_that_cannot_be_printed_is_an_error_and_not_a_panic() {
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join("src"), "x").unwrap();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = file_copy(&folder, "src", "dst")
+        .stdout(writer)
+        .output()
+        .unwrap();
+    assert_fails(&output, "the file is copied, but");
+}
+
 roles!(TESTS:
     files_of_every_size_are_copied_and_reported,
     folders_links_and_permissions_behave_as_with_cp,
     a_bad_source_destination_or_device_is_named_and_leaves_nothing,
     a_receiver_that_dies_is_reported_and_the_old_file_stays,
     a_sender_that_dies_leaves_nothing_either,
+    a_file_that_is_replaced_keeps_its_permissions,
+    a_report_that_cannot_be_printed_is_an_error_and_not_a_panic,
 );
