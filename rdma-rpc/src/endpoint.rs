@@ -39,7 +39,7 @@ impl Shared {
     #[inline]
     fn rouse_driver(&self) {
         if self.armed.replace(false) {
-            self.wakeups.driver.wake();
+            self.wakeups.wake_drivers();
         }
     }
 }
@@ -141,8 +141,16 @@ impl Endpoint {
     }
 
     /// Takes one turn without blocking, and tells whether there was any work.
+    ///
+    /// If the device fails, every session ends and its calls fail.
     pub fn progress(&self) -> Result<bool> {
         let turn = &mut *self.turn.try_borrow_mut().map_err(|_| already_driven())?;
+        self.take_turn(turn)
+            .inspect_err(|error| self.shut_down(error))
+    }
+
+    #[inline]
+    fn take_turn(&self, turn: &mut TurnState) -> Result<bool> {
         let Shared { engine, armed, .. } = &*self.shared;
         let mut worked = engine.borrow_mut().begin_turn()?;
         worked |= turn.handlers.run(engine);
@@ -156,6 +164,14 @@ impl Endpoint {
             self.shared.rouse_driver();
         }
         Ok(worked)
+    }
+
+    /// Futures in other tasks would otherwise wait for a driver that has stopped.
+    #[cold]
+    fn shut_down(&self, reason: impl ToString) {
+        let reason = reason.to_string();
+        self.shared.engine.borrow_mut().shut_down(&reason);
+        self.wake_futures(&mut Vec::new());
     }
 
     #[inline]
@@ -179,9 +195,10 @@ impl Drive for Endpoint {
     }
 
     fn arm(&self, waker: &Waker) -> Result<()> {
-        self.shared.wakeups.driver.register(waker);
+        self.shared.wakeups.add_driver(waker);
         self.shared.armed.set(true);
-        self.shared.engine.borrow_mut().arm()
+        let armed = self.shared.engine.borrow_mut().arm();
+        armed.inspect_err(|error| self.shut_down(error))
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -199,8 +216,7 @@ impl Drive for Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.shared.engine.borrow_mut().shut_down(ENDPOINT_DROPPED);
-        self.wake_futures(&mut Vec::new());
+        self.shut_down(ENDPOINT_DROPPED);
     }
 }
 

@@ -1,24 +1,41 @@
 //! How a handler's task, from any thread, gets the endpoint to poll it again.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Wake, Waker};
-
-use atomic_waker::AtomicWaker;
 
 /// A task's place in the handlers' table.
 pub(crate) type TaskId = usize;
 
 #[derive(Default)]
 pub(crate) struct Wakeups {
-    /// The loop that drives the endpoint, while it sleeps.
-    pub(crate) driver: AtomicWaker,
+    /// The loops that may be asleep. A spawned driver and a passing `run_until` make two.
+    drivers: Mutex<VecDeque<Waker>>,
     /// Lets a turn skip the lock.
     any_ready: AtomicBool,
     ready: Mutex<Vec<TaskId>>,
 }
 
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Wakeups {
+    pub(crate) fn add_driver(&self, waker: &Waker) {
+        let mut drivers = lock(&self.drivers);
+        if !drivers.iter().any(|known| known.will_wake(waker)) {
+            drivers.push_back(waker.clone());
+        }
+    }
+
+    /// Each is woken outside the lock, because waking can run any code.
+    pub(crate) fn wake_drivers(&self) {
+        let asleep = lock(&self.drivers).len();
+        let drivers = std::iter::from_fn(|| lock(&self.drivers).pop_front());
+        drivers.take(asleep).for_each(Waker::wake);
+    }
+
     #[inline]
     pub(crate) fn any_ready(&self) -> bool {
         self.any_ready.load(Ordering::Acquire)
@@ -26,7 +43,7 @@ impl Wakeups {
 
     /// Swaps the woken tasks into `empty`.
     pub(crate) fn take_ready(&self, empty: &mut Vec<TaskId>) {
-        let mut ready = self.ready.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ready = lock(&self.ready);
         self.any_ready.store(false, Ordering::Relaxed);
         std::mem::swap(&mut *ready, empty);
     }
@@ -63,14 +80,10 @@ impl Wake for TaskWaker {
         if self.queued.swap(true, Ordering::AcqRel) {
             return;
         }
-        let mut ready = self
-            .wakeups
-            .ready
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut ready = lock(&self.wakeups.ready);
         ready.push(self.task);
         self.wakeups.any_ready.store(true, Ordering::Release);
         drop(ready);
-        self.wakeups.driver.wake();
+        self.wakeups.wake_drivers();
     }
 }

@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
-use std::task::Waker;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use rdma_kit::drive::Drive;
@@ -11,7 +13,7 @@ use rdma_kit::rpc::{CallError, Cause, Endpoint, Method, Session};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 
-use crate::rpc::{ECHO, HANG, client, remote};
+use crate::rpc::{ECHO, HANG, client, poll_once, remote};
 use crate::support::harness::pass_with_leaks;
 use crate::support::{LOOPBACK, pattern};
 
@@ -160,6 +162,22 @@ fn an_idle_endpoint_sleeps_instead_of_polling() {
     pass_if_no_memory_leaked();
 }
 
+fn a_sleeping_driver_still_hears_of_a_call_after_another_has_come_and_gone() {
+    #[derive(Default)]
+    struct Woken(AtomicBool);
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let (_peer, endpoint, session) = remote(client());
+    let sleeper = Arc::<Woken>::default();
+    endpoint.arm(&sleeper.clone().into()).unwrap();
+    endpoint.arm(Waker::noop()).unwrap();
+    assert!(poll_once(&mut session.call(ECHO, ())).is_pending());
+    assert!(sleeper.0.load(Ordering::Relaxed));
+}
+
 roles!(TESTS:
     no_wake_up_is_lost_under_block_on,
     no_wake_up_is_lost_on_either_tokio_scheduler,
@@ -167,4 +185,5 @@ roles!(TESTS:
     a_spawned_driver_serves_other_tasks_whether_it_sleeps_or_never_does,
     a_handler_is_woken_from_another_thread,
     an_idle_endpoint_sleeps_instead_of_polling,
+    a_sleeping_driver_still_hears_of_a_call_after_another_has_come_and_gone,
 );

@@ -38,6 +38,8 @@ pub(super) fn send_depth(domain: &ProtectionDomain, settings: &Settings) -> u32 
 
 impl Engine {
     pub(crate) fn start_dial(&mut self, address: impl ToSocketAddrs) -> Result<SessionKey> {
+        // Attempts that were given up since the last turn still hold their receive buffers.
+        self.drain()?;
         self.with_new_session(|engine, key| {
             let queues = engine.create_queues(key)?;
             let dialer = Dialer::new(
@@ -248,12 +250,5 @@ impl Engine {
         self.schedule(Some(connection.liveness.next_check()));
         self.connections[key] = Some(Box::new(connection));
         Ok(state)
-    }
-
-    /// Hands over the wakers of every future that is still pending.
-    pub(super) fn wake_dials(&mut self) {
-        self.calls
-            .woken
-            .extend(self.dials.values_mut().filter_map(|dial| dial.waker.take()));
     }
 }

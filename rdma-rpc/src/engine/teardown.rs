@@ -25,15 +25,14 @@ impl Engine {
                 connection.broken = true;
                 self.close_session(key, reason);
             }
-            Some(None) => self.end_dial(
-                key,
-                Err(Error::io(
-                    "open the session",
-                    std::io::Error::other(reason.to_string()),
-                )),
-            ),
+            Some(None) => self.fail_dial(key, reason),
             _ => {}
         }
+    }
+
+    fn fail_dial(&mut self, key: SessionKey, reason: impl Display) {
+        let cause = std::io::Error::other(reason.to_string());
+        self.end_dial(key, Err(Error::io("open the session", cause)));
     }
 
     pub(super) fn close_doomed(&mut self) -> Result<()> {
@@ -50,9 +49,9 @@ impl Engine {
     pub(crate) fn shut_down(&mut self, reason: &str) {
         let sessions: Vec<SessionKey> = self.connections.keys().collect();
         for key in sessions {
+            self.fail_dial(key, reason);
             self.close_now(key, reason.into());
         }
-        self.wake_dials();
     }
 
     fn close_now(&mut self, key: SessionKey, reason: Arc<str>) {
@@ -70,7 +69,7 @@ impl Engine {
         self.jobs.push_back(Job::Closed { session: key });
     }
 
-    fn drain(&mut self) -> Result<()> {
+    pub(super) fn drain(&mut self) -> Result<()> {
         for _ in 0..MAX_DRAIN_POLLS {
             if !self.poll_completions()? {
                 break;

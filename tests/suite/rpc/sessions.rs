@@ -1,14 +1,16 @@
 //! Opening sessions, and the ways in which they end.
 
 use std::cell::RefCell;
+use std::ffi::c_int;
 use std::net::TcpListener;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use rdma_kit::mempool::Pool;
 use rdma_kit::rpc::{CallError, Cause, Method};
-use rdma_kit::{Error, registered_bytes};
+use rdma_kit::{Error, registered_bytes, sys};
 
 use super::{ECHO, HANG, Local, client, poll_once, remote, run, run_until, server};
 use crate::support::peer::Peer;
@@ -222,6 +224,39 @@ fn an_endpoint_serves_many_sessions_at_once() {
     );
 }
 
+fn attempts_given_up_between_two_turns_leave_room_for_the_next() {
+    let local = Local::new(server(), client().max_sessions(2));
+    let mute = TcpListener::bind(LOOPBACK).unwrap();
+    for _ in 0..10 {
+        drop(local.client.connect(mute.local_addr().unwrap()));
+    }
+    let connecting = local.client.connect(local.server.local_address().unwrap());
+    let session = local.run(connecting).unwrap();
+    assert!(local.run(session.call(ECHO, ())).is_ok());
+}
+
+#[allow(unsafe_code, reason = "patches the device's table of operations")]
+fn a_failed_device_ends_every_future_that_waits_on_it() {
+    extern "C" fn fail(_: *mut sys::ibv_cq, _: c_int, _: *mut sys::ibv_wc) -> c_int {
+        -1
+    }
+    let (_peer, endpoint, session) = remote(client());
+    let mute = TcpListener::bind(LOOPBACK).unwrap();
+    let mut call = session.call(HANG, ());
+    let mut connecting = endpoint.connect(mute.local_addr().unwrap());
+    assert!(poll_once(&mut call).is_pending() && poll_once(&mut connecting).is_pending());
+    // SAFETY: the context is open, and no other thread calls through its table.
+    unsafe { (*endpoint.domain().device().as_raw()).ops.poll_cq = Some(fail) };
+
+    assert_mentions(endpoint.progress().unwrap_err(), "ibv_poll_cq");
+    assert!(matches!(
+        poll_once(&mut call),
+        Poll::Ready(Err(CallError::OutcomeUnknown(Cause::Disconnected(_))))
+    ));
+    assert!(matches!(poll_once(&mut connecting), Poll::Ready(Err(_))));
+    assert!(session.is_closed());
+}
+
 roles!(TESTS:
     a_killed_server_fails_each_of_its_calls_and_the_other_goes_on,
     an_idle_peer_lives_on_heartbeats_and_a_frozen_one_is_noticed,
@@ -230,4 +265,6 @@ roles!(TESTS:
     dropping_an_endpoint_fails_its_futures_and_frees_its_memory_at_once,
     failed_and_abandoned_connections_are_all_reclaimed,
     an_endpoint_serves_many_sessions_at_once,
+    attempts_given_up_between_two_turns_leave_room_for_the_next,
+    a_failed_device_ends_every_future_that_waits_on_it,
 );
