@@ -16,8 +16,8 @@ use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
 
 use crate::verbs::*;
 
-include!("generated/cm_types.rs");
-include!("generated/cm_table.rs");
+include!(concat!(env!("RDMA_BINDINGS"), "/cm_types.rs"));
+include!(concat!(env!("RDMA_BINDINGS"), "/cm_table.rs"));
 
 /// The inline `rdma_get_local_addr`.
 ///

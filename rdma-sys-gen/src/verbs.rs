@@ -14,5 +14,5 @@
 
 use libc::{pthread_cond_t, pthread_mutex_t, timespec};
 
-include!("generated/verbs_types.rs");
-include!("generated/verbs_table.rs");
+include!(concat!(env!("RDMA_BINDINGS"), "/verbs_types.rs"));
+include!(concat!(env!("RDMA_BINDINGS"), "/verbs_table.rs"));

@@ -51,6 +51,8 @@ pub fn test_executables() -> Result<Vec<TestExecutable>> {
     cargo
         .args(["test", "--no-run", "--locked", "--all-features"])
         .args(["--workspace", "--exclude", "xtask"])
+        // Its tests use no device, and its features would replace the checked-in bindings.
+        .args(["--exclude", "rdma-sys-gen"])
         .args([
             "--message-format=json-render-diagnostics",
             "--manifest-path",
