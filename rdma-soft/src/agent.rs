@@ -76,7 +76,7 @@ impl Signals {
         }
     }
 
-    fn time_to_deadline(&self) -> Option<Duration> {
+    pub fn time_to_deadline(&self) -> Option<Duration> {
         let nanos = self.deadline.load(SeqCst);
         (nanos != u64::MAX)
             .then(|| Duration::from_nanos(nanos).saturating_sub(self.epoch.elapsed()))

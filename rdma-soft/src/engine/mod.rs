@@ -16,6 +16,8 @@ mod responder;
 mod sabotage;
 mod send_queue;
 mod table;
+#[cfg(test)]
+mod tests;
 mod transition;
 
 use std::os::fd::OwnedFd;

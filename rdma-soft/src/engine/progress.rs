@@ -6,7 +6,7 @@
 //! makes a QP active.
 
 use std::os::fd::RawFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::cq::Armed;
 use super::qp::Qp;
@@ -156,19 +156,26 @@ impl Engine {
 
     /// Acts on every deadline that has passed, and sets the alarm for the others.
     pub fn expire(&mut self) {
+        let now = Instant::now();
         self.accept();
         for qp in self.qps.values_mut() {
             if qp.requester.deadline.is_some()
                 || qp.inbound.iter().any(|inbound| inbound.deadline.is_some())
             {
                 qp.catch_up(&mut self.shared);
+                if !qp.has_sends() {
+                    // A reply has acknowledged what the deadline was for.
+                    qp.requester.deadline = None;
+                }
                 let deadlines = qp
                     .inbound
                     .iter()
                     .map(|inbound| inbound.deadline)
                     .chain([qp.requester.deadline]);
+                // One that has passed and is still set is held up by a fault, whose end looks again.
                 deadlines
                     .flatten()
+                    .filter(|&deadline| deadline > now)
                     .for_each(|deadline| self.shared.signals.wake_at(deadline));
             }
         }

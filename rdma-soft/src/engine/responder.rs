@@ -207,6 +207,11 @@ impl Qp {
             }
         };
         inbound.link.set_standing(Standing::Failed(status));
+        if status == IBV_WC_REM_ACCESS_ERR
+            && let Some(slot) = inbound.receive.take()
+        {
+            self.fail_receive(shared, slot, IBV_WC_LOC_ACCESS_ERR);
+        }
         self.raise(shared, event);
         self.fail_as_responder(shared);
     }

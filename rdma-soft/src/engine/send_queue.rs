@@ -105,7 +105,7 @@ impl SendQueue {
         )?;
         let fits = match flags & IBV_SEND_INLINE {
             0 => elements <= self.max_sge,
-            _ => length <= self.max_inline as u64,
+            _ => elements <= self.max_sge.max(1) && length <= self.max_inline as u64,
         };
         require(fits, Errno::INVAL)
     }

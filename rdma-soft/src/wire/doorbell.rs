@@ -5,7 +5,9 @@
 //! the other's store.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
+
+// From the parent, so that the loom test can put its own in their place.
+use super::{AtomicU32, fence};
 
 /// Asks to be woken. The caller must look for news once more before it sleeps.
 pub(super) fn request(bell: &AtomicU32) {

@@ -208,6 +208,15 @@ impl Network {
     }
 }
 
+#[cfg(test)]
+impl Network {
+    /// Takes a link that is already waiting.
+    pub fn next_link(&mut self) -> (Hello, Link) {
+        assert!(self.accept());
+        self.greet(self.strangers[0].as_raw_fd()).unwrap()
+    }
+}
+
 fn socket() -> Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SOCKET_FLAGS, None)
 }

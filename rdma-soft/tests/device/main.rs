@@ -6,5 +6,16 @@
     reason = "the tests call raw verbs on objects that their rig keeps alive"
 )]
 
+mod allocations;
+mod child;
+mod differential;
+mod extended;
+mod faults;
+mod load;
+mod processes;
+mod profiles;
+mod refusals;
 mod rig;
 mod transfers;
+mod transports;
+mod windows;

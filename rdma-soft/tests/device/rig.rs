@@ -11,32 +11,40 @@ pub const REMOTE_ACCESS: u32 =
     IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 pub const QKEY: u32 = 0x1234;
 
-/// Calls a control-path verb of the software device.
+/// Calls a control-path verb, of the software device unless a table is named.
 macro_rules! verb {
-    ($name:ident($($argument:expr),*)) => {{
+    ($name:ident($($argument:expr),*)) => { verb!(rdma_soft::verbs() => $name($($argument),*)) };
+    ($verbs:expr => $name:ident($($argument:expr),*)) => {{
         #[allow(unused_unsafe, reason = "some callers are in a block already")]
-        unsafe { rdma_soft::verbs().$name($($argument),*) }.unwrap()
+        unsafe { $verbs.$name($($argument),*) }.unwrap()
     }};
 }
+pub(crate) use verb;
 
 #[derive(Clone, Copy)]
 pub struct Options {
+    pub verbs: &'static Verbs,
+    pub profile: &'static str,
     pub transport: ibv_qp_type,
     pub bytes: usize,
     pub depth: u32,
     pub cqe: i32,
     pub rnr_retry: u8,
+    pub timeout: u8,
     pub srq: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         Self {
+            verbs: rdma_soft::verbs(),
+            profile: "default",
             transport: IBV_QPT_RC,
             bytes: 8192,
             depth: 16,
             cqe: 256,
             rnr_retry: 0,
+            timeout: 14,
             srq: false,
         }
     }
@@ -51,8 +59,11 @@ pub struct End {
     pub qp: *mut ibv_qp,
     pub mr: *mut ibv_mr,
     memory: *mut [u64],
-    options: Options,
+    pub options: Options,
 }
+
+// Verbs may be called from any thread.
+unsafe impl Sync for End {}
 
 pub fn pair(options: Options) -> (End, End) {
     let (a, b) = (End::new(options), End::new(options));
@@ -76,6 +87,51 @@ pub fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+fn is_readable(fd: i32, patience: Duration) -> bool {
+    let mut request = libc::pollfd {
+        fd,
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    unsafe { libc::poll(&mut request, 1, patience.as_millis() as i32) == 1 }
+}
+
+pub fn errno() -> i32 {
+    std::io::Error::last_os_error().raw_os_error().unwrap()
+}
+
+pub fn atomic(
+    opcode: ibv_wr_opcode,
+    remote_addr: u64,
+    rkey: u32,
+    [compare_add, swap]: [u64; 2],
+) -> ibv_send_wr {
+    let mut wr = request(opcode, 0);
+    wr.wr.atomic = ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
+        remote_addr,
+        compare_add,
+        swap,
+        rkey,
+    };
+    wr
+}
+
+pub fn with_key(opcode: ibv_wr_opcode, key: u32) -> ibv_send_wr {
+    let mut wr = request(opcode, 0);
+    wr.__bindgen_anon_1.invalidate_rkey = key;
+    wr
+}
+
+pub fn datagram(ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32) -> ibv_send_wr {
+    let mut wr = request(IBV_WR_SEND, 0);
+    wr.wr.ud = ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
+        ah,
+        remote_qpn,
+        remote_qkey,
+    };
+    wr
+}
+
 pub fn request(opcode: ibv_wr_opcode, wr_id: u64) -> ibv_send_wr {
     ibv_send_wr {
         wr_id,
@@ -94,19 +150,23 @@ pub fn one_sided(opcode: ibv_wr_opcode, remote_addr: u64, rkey: u32) -> ibv_send
 
 impl End {
     pub fn new(options: Options) -> Self {
-        let list = verb!(ibv_get_device_list(null_mut()));
-        let context = verb!(ibv_open_device(*list));
-        verb!(ibv_free_device_list(list));
-        let pd = verb!(ibv_alloc_pd(context));
-        let channel = verb!(ibv_create_comp_channel(context));
-        let cq = verb!(ibv_create_cq(context, options.cqe, null_mut(), channel, 0));
+        let list = verb!(options.verbs => ibv_get_device_list(null_mut()));
+        let context = rdma_soft::with_profile(
+            options.profile,
+            || verb!(options.verbs => ibv_open_device(*list)),
+        );
+        verb!(options.verbs => ibv_free_device_list(list));
+        let pd = verb!(options.verbs => ibv_alloc_pd(context));
+        let channel = verb!(options.verbs => ibv_create_comp_channel(context));
+        let cq =
+            verb!(options.verbs => ibv_create_cq(context, options.cqe, null_mut(), channel, 0));
         let memory = Box::into_raw(vec![0u64; options.bytes.div_ceil(8)].into_boxed_slice());
-        let mr = verb!(reg_mr(pd, memory.cast(), options.bytes, ALL_ACCESS));
+        let mr = verb!(options.verbs => reg_mr(pd, memory.cast(), options.bytes, ALL_ACCESS));
         assert!(!mr.is_null(), "{}", std::io::Error::last_os_error());
         let mut srq_init = ibv_srq_init_attr::default();
         srq_init.attr.max_wr = options.depth;
         let srq = if options.srq {
-            verb!(ibv_create_srq(pd, &mut srq_init))
+            verb!(options.verbs => ibv_create_srq(pd, &mut srq_init))
         } else {
             null_mut()
         };
@@ -121,7 +181,7 @@ impl End {
             memory,
             options,
         };
-        end.qp = verb!(ibv_create_qp(pd, &mut end.qp_init()));
+        end.qp = verb!(options.verbs => ibv_create_qp(pd, &mut end.qp_init()));
         assert!(!end.qp.is_null());
         end
     }
@@ -150,11 +210,15 @@ impl End {
 
     pub fn route(&self) -> ibv_ah_attr {
         let (mut device, mut port) = (ibv_device_attr::default(), ibv_port_attr::default());
-        verb!(ibv_query_device(self.context, &mut device));
-        verb!(query_port(self.context, device.phys_port_cnt, &mut port));
+        verb!(self.options.verbs => ibv_query_device(self.context, &mut device));
+        verb!(self.options.verbs => query_port(self.context, device.phys_port_cnt, &mut port));
         let mut entry = ibv_gid_entry::default();
+        // The second GID, as the first is link-local.
         let index = (0..8)
-            .find(|&index| verb!(query_gid_ex(self.context, 1, index, &mut entry)) == 0)
+            .filter(|&index| {
+                verb!(self.options.verbs => query_gid_ex(self.context, 1, index, &mut entry)) == 0
+            })
+            .nth(1)
             .unwrap();
         let grh = ibv_global_route {
             dgid: entry.gid,
@@ -185,7 +249,7 @@ impl End {
             max_rd_atomic: 2,
             max_dest_rd_atomic: 2,
             min_rnr_timer: 12,
-            timeout: 14,
+            timeout: self.options.timeout,
             retry_cnt: 1,
             rnr_retry: self.options.rnr_retry,
             ..Default::default()
@@ -210,7 +274,7 @@ impl End {
     }
 
     pub fn modify(&self, (mut attr, mask): (ibv_qp_attr, u32)) -> i32 {
-        verb!(ibv_modify_qp(self.qp, &mut attr, mask as i32))
+        verb!(self.options.verbs => ibv_modify_qp(self.qp, &mut attr, mask as i32))
     }
 
     pub fn connect(&self, peer: u32) {
@@ -221,7 +285,7 @@ impl End {
 
     pub fn state(&self) -> ibv_qp_state {
         let (mut attr, mut init) = Default::default();
-        verb!(ibv_query_qp(
+        verb!(self.options.verbs => ibv_query_qp(
             self.qp,
             &mut attr,
             IBV_QP_STATE as i32,
@@ -304,24 +368,71 @@ impl End {
         wait_for(|| self.poll())
     }
 
+    pub fn sleep_until_next(&self) -> ibv_wc {
+        wait_for(|| {
+            self.poll().or_else(|| {
+                self.arm(false);
+                self.poll().or_else(|| {
+                    self.await_event();
+                    None
+                })
+            })
+        })
+    }
+
     /// Sleeps on the channel until the CQ's event comes.
     pub fn await_event(&self) {
-        let mut readable = libc::pollfd {
-            fd: unsafe { (*self.channel).fd },
-            events: libc::POLLIN,
-            revents: 0,
-        };
-        assert_eq!(
-            unsafe { libc::poll(&mut readable, 1, PATIENCE.as_millis() as i32) },
-            1
-        );
+        assert!(is_readable(unsafe { (*self.channel).fd }, PATIENCE));
         let mut cq = null_mut();
         assert_eq!(
-            verb!(ibv_get_cq_event(self.channel, &mut cq, &mut null_mut())),
+            verb!(self.options.verbs => ibv_get_cq_event(self.channel, &mut cq, &mut null_mut())),
             0
         );
         assert_eq!(cq, self.cq);
-        verb!(ibv_ack_cq_events(cq, 1));
+        verb!(self.options.verbs => ibv_ack_cq_events(cq, 1));
+    }
+
+    pub fn faults(&self) -> rdma_soft::Faults {
+        rdma_soft::Faults::of(self.context).unwrap()
+    }
+
+    /// The type of the next asynchronous event.
+    pub fn async_event(&self) -> ibv_event_type {
+        assert!(is_readable(unsafe { (*self.context).async_fd }, PATIENCE));
+        let mut event = ibv_async_event::default();
+        assert_eq!(
+            verb!(self.options.verbs => ibv_get_async_event(self.context, &mut event)),
+            0
+        );
+        verb!(self.options.verbs => ibv_ack_async_event(&mut event));
+        event.event_type
+    }
+
+    pub fn has_event(&self) -> bool {
+        is_readable(unsafe { (*self.channel).fd }, Duration::ZERO)
+    }
+
+    pub fn range(&self, offset: usize, length: u64, mw_access_flags: u32) -> ibv_mw_bind_info {
+        ibv_mw_bind_info {
+            mr: self.mr,
+            addr: self.address(offset),
+            length,
+            mw_access_flags,
+        }
+    }
+
+    /// The request that binds a type 2 window, and the key that it will have.
+    pub fn bind_request(mw: *mut ibv_mw, bind_info: ibv_mw_bind_info) -> (ibv_send_wr, u32) {
+        let (mut wr, rkey) = (
+            request(IBV_WR_BIND_MW, 0),
+            ibv_inc_rkey(unsafe { (*mw).rkey }),
+        );
+        wr.__bindgen_anon_2.bind_mw = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
+            mw,
+            rkey,
+            bind_info,
+        };
+        (wr, rkey)
     }
 
     pub fn arm(&self, solicited_only: bool) {
@@ -338,18 +449,18 @@ impl Drop for End {
             if self.qp.is_null() {
                 0
             } else {
-                verb!(ibv_destroy_qp(self.qp))
+                verb!(self.options.verbs => ibv_destroy_qp(self.qp))
             },
             if self.srq.is_null() {
                 0
             } else {
-                verb!(ibv_destroy_srq(self.srq))
+                verb!(self.options.verbs => ibv_destroy_srq(self.srq))
             },
-            verb!(ibv_dereg_mr(self.mr)),
-            verb!(ibv_destroy_cq(self.cq)),
-            verb!(ibv_destroy_comp_channel(self.channel)),
-            verb!(ibv_dealloc_pd(self.pd)),
-            verb!(ibv_close_device(self.context)),
+            verb!(self.options.verbs => ibv_dereg_mr(self.mr)),
+            verb!(self.options.verbs => ibv_destroy_cq(self.cq)),
+            verb!(self.options.verbs => ibv_destroy_comp_channel(self.channel)),
+            verb!(self.options.verbs => ibv_dealloc_pd(self.pd)),
+            verb!(self.options.verbs => ibv_close_device(self.context)),
         ];
         drop(unsafe { Box::from_raw(self.memory) });
         assert!(

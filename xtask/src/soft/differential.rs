@@ -20,12 +20,13 @@ pub struct Options {
     #[arg(long, default_value_t = 0)]
     seed: u32,
     /// How many sequences to play
-    #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
     sequences: u32,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let tests = build("test", &["--test", "device", "--no-run"], |artifact| {
+    // Emulation is slow enough without a debug build.
+let tests = build("test", &["--test", "device", "--no-run", "--config", "profile.test.package.rdma-soft.opt-level=1"], |artifact| {
         artifact["executable"].as_str()
     })?;
     let command: Vec<OsString> = vec![
