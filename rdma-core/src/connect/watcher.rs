@@ -1,5 +1,6 @@
 //! One descriptor that stands for a changing set of sockets.
 
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::{Timespec, epoll};
@@ -30,16 +31,13 @@ impl Watcher {
 
     /// Some of the sockets that are ready now.
     pub(super) fn ready(&self) -> Result<Vec<RawFd>> {
-        let mut events = Vec::with_capacity(32);
-        match epoll::wait(
-            &self.0,
-            rustix::buffer::spare_capacity(&mut events),
-            Some(&Timespec::default()),
-        ) {
-            Ok(_) | Err(Errno::INTR) => Ok(events
+        let mut events = [MaybeUninit::uninit(); 32];
+        match epoll::wait(&self.0, &mut events, Some(&Timespec::default())) {
+            Ok((events, _)) => Ok(events
                 .iter()
                 .map(|event| event.data.u64() as RawFd)
                 .collect()),
+            Err(Errno::INTR) => Ok(Vec::new()),
             Err(errno) => Err(failure(errno)),
         }
     }

@@ -117,11 +117,13 @@ impl Engine {
         }
         self.expire_calls(now);
         self.accept_sessions();
-        let sessions: Vec<SessionKey> = self.connections.keys().collect();
-        for key in sessions {
+        let mut sessions = std::mem::take(&mut self.scanned);
+        sessions.extend(self.connections.keys());
+        for key in sessions.drain(..) {
             self.advance_dial(key);
             self.check_liveness(key, now);
         }
+        self.scanned = sessions;
         true
     }
 

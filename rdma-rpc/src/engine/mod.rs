@@ -77,6 +77,8 @@ pub(crate) struct Engine {
     events: Events,
     /// No timer is due before this.
     next_timer: Option<Instant>,
+    /// Room for the sessions that a timer visits, so that it allocates nothing.
+    scanned: Vec<SessionKey>,
     settings: Settings,
     domain: ProtectionDomain,
     endpoint: Weak<Shared>,
@@ -126,6 +128,7 @@ impl Engine {
             completions,
             listener,
             next_timer: None,
+            scanned: Vec::new(),
             settings,
             domain,
             endpoint: Weak::new(),

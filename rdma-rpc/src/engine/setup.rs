@@ -202,6 +202,7 @@ impl Engine {
             )));
         }
         let key = self.connections.insert(None);
+        self.scanned.reserve(self.connections.len());
         action(self, key).inspect_err(|_| drop(self.connections.remove(key)))
     }
 

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use rdma_kit::rpc::{CallError, Endpoint, HandlerError, Method};
@@ -145,6 +146,18 @@ fn calls_allocate_nothing_on_either_side() {
     assert_eq!(allocated, 0);
 }
 
+fn timers_allocate_nothing_on_either_side() {
+    // The short time-out makes every round meet a timer. Silence is counted in checks, and each
+    // round breaks it.
+    let timeout = Duration::from_millis(400);
+    let local = Local::new(server().peer_timeout(timeout), client());
+    let allocated = allocations::in_steady_state(3, || {
+        std::thread::sleep(timeout / 4);
+        assert!(local.run(local.session.call(ECHO, ())).is_ok());
+    });
+    assert_eq!(allocated, 0);
+}
+
 roles!(TESTS:
     five_hundred_calls_against_four_credits_each_get_their_own_reply,
     the_calls_of_one_turn_reach_the_server_in_one_message,
@@ -154,4 +167,5 @@ roles!(TESTS:
     driving_an_endpoint_from_its_own_future_is_an_error,
     bad_settings_are_named,
     calls_allocate_nothing_on_either_side,
+    timers_allocate_nothing_on_either_side,
 );
