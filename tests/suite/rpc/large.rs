@@ -147,8 +147,8 @@ fn a_payload_above_the_receivers_limit_is_refused_and_never_cut() {
 }
 
 fn a_payload_above_the_locked_memory_limit_fails_alone() {
-    let local = Local::new(server(), client());
     limit_locked_memory(2 * MIB);
+    let local = Local::new(server(), client());
     let unsent = local.call(ECHO, vec![0; 3 * MIB]).unwrap_err();
     assert!(matches!(unsent, CallError::NotSent(Cause::Memory(_))));
     assert_mentions(unsent, "the locked-memory limit is 2 MiB");
@@ -161,8 +161,8 @@ fn a_payload_above_the_locked_memory_limit_fails_alone() {
 }
 
 fn a_server_that_cannot_register_a_request_refuses_it() {
-    let local = Local::new(server(), client().queue_pair(with_windows()));
     limit_locked_memory(2 * MIB);
+    let local = Local::new(server(), client().queue_pair(with_windows()));
     // Both ends share this process's limit, so this fits once and not twice.
     let request = buffer_with(local.client.domain(), &vec![0; MIB + 1]);
     assert!(matches!(
@@ -173,6 +173,7 @@ fn a_server_that_cannot_register_a_request_refuses_it() {
 }
 
 fn grants_that_each_lock_memory_take_turns_under_the_limit() {
+    limit_locked_memory(8 * MIB);
     let (_peer, endpoint, session) =
         remote(client().queue_pair(QueuePair::builder().memory_windows(false)));
     let requests: Vec<_> = (0..8)
@@ -213,20 +214,26 @@ fn calls_that_each_fit_the_usual_locked_memory_limit_also_succeed_together() {
 }
 
 fn a_server_with_room_for_one_transfer_reads_and_writes_in_turn() {
+    const LEN: usize = MIB / 4;
+    limit_locked_memory(8 * MIB);
     let local = Local::new(
         server().bulk_buffers([]),
-        client().bulk_buffers([(MIB, 1)]).queue_pair(with_windows()),
+        client().bulk_buffers([(LEN, 4)]).queue_pair(with_windows()),
     );
     // Both ends share this process's limit, so the client registers all of its memory first.
-    local.call(MAKE, MIB.to_le_bytes()).unwrap();
-    let pool = Pool::new(local.client.domain(), MIB, 4).unwrap();
+    let pool = Pool::new(local.client.domain(), LEN, 4).unwrap();
     pool.reserve(4).unwrap();
-    limit_locked_memory(registered_bytes() + MIB + MIB / 2);
+    let all_registered = registered_bytes() + 4 * LEN;
+    local.run(join_all(
+        (0..4).map(|_| local.session.call(MAKE, LEN.to_le_bytes())),
+    ));
+    local.run_until(|| registered_bytes() == all_registered);
+    limit_locked_memory(all_registered + LEN + LEN / 2);
     let echo = async |byte| {
         let mut request = pool.try_take().unwrap();
-        request.resize(MIB, byte).unwrap();
+        request.resize(LEN, byte).unwrap();
         let reply = local.session.call(ECHO, request).await.unwrap();
-        assert!(reply[..] == vec![byte; MIB]);
+        assert!(reply[..] == vec![byte; LEN]);
     };
     local.run(join_all((0..4).map(echo)));
 }
