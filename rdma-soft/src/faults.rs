@@ -130,9 +130,8 @@ impl Faults {
         self.0.lock().hold_completions_until_armed();
     }
 
-    /// Delays transfers and completions by a few polls each, so that queues overtake one another
-    /// while each keeps its own order. The same seed, calls and arrivals give the same order.
-    /// `None` ends it.
+    /// Delays completions by a few polls each, so that queues overtake one another while each
+    /// keeps its own order. The same seed, calls and arrivals give the same order. `None` ends it.
     pub fn reorder(&self, seed: Option<u64>) {
         self.0.lock().reorder(seed);
     }

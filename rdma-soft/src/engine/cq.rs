@@ -175,7 +175,7 @@ impl Engine {
         mut take: impl FnMut(usize, &Completion),
     ) -> Result<usize> {
         if self.shared.sabotage.delays_completions() {
-            self.poll_with_delays();
+            self.poll_with_delays(index);
         } else if self.shared.cqs[index].entries.len() < limit {
             self.poll();
         }

@@ -137,14 +137,17 @@ impl Engine {
     }
 
     #[cold]
-    pub(super) fn poll_with_delays(&mut self) {
-        if self.shared.sabotage.draw(4) != 3 {
-            self.poll();
-        }
+    pub(super) fn poll_with_delays(&mut self, cq: u32) {
+        self.poll();
         self.shared.sabotage.polls += 1;
         if self.shared.sabotage.hold == Hold::No {
             let now = self.shared.sabotage.polls;
             self.shared.land_where(|entry| entry.due < now);
+            // A NIC's acknowledgement can be late, but a message that it has acknowledged is not hidden.
+            if self.shared.cqs[cq].entries.is_empty() {
+                self.shared
+                    .land_where(|entry| entry.cq == cq && entry.completion.releases.is_none());
+            }
         }
     }
 

@@ -26,9 +26,17 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     // Emulation is slow enough without a debug build.
-let tests = build("test", &["--test", "device", "--no-run", "--config", "profile.test.package.rdma-soft.opt-level=1"], |artifact| {
-        artifact["executable"].as_str()
-    })?;
+    let tests = build(
+        "test",
+        &[
+            "--test",
+            "device",
+            "--no-run",
+            "--config",
+            "profile.test.package.rdma-soft.opt-level=1",
+        ],
+        |artifact| artifact["executable"].as_str(),
+    )?;
     let command: Vec<OsString> = vec![
         "env".into(),
         format!("RDMA_SOFT_SEEDS={}+{}", options.seed, options.sequences).into(),

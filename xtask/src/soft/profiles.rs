@@ -18,8 +18,8 @@ const PROFILES: &[&str] = &[
     "reorder",
 ];
 
-/// For one profile, the first of which may also have to build.
-const TIMEOUT: Duration = Duration::from_secs(900);
+/// For one profile.
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -30,6 +30,14 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let chosen: Vec<&str> = options.profiles.iter().map(String::as_str).collect();
     let profiles = if chosen.is_empty() { PROFILES } else { &chosen };
+    // This also builds the examples that some tests start.
+    ensure!(
+        cargo()
+            .args(["test", "--workspace", "--no-run", "--quiet"])
+            .status()?
+            .success(),
+        "cannot build the tests"
+    );
     let mut failed = Vec::new();
     for &profile in profiles {
         println!("== profile: {profile}");
