@@ -177,6 +177,8 @@ impl Endpoint {
     #[inline]
     fn wake_futures(&self, scratch: &mut Vec<Waker>) {
         self.shared.engine.borrow_mut().take_woken(scratch);
+        // Calls that one task has joined end together, and waking costs an atomic operation.
+        scratch.dedup_by(|waker, previous| waker.will_wake(previous));
         scratch.drain(..).for_each(Waker::wake);
     }
 }

@@ -49,7 +49,7 @@ pub(super) struct Calls {
 
 impl Calls {
     /// Gives the future its outcome, unless it has one or is gone.
-    #[inline]
+    #[inline(always)]
     pub(super) fn resolve(&mut self, key: CallKey, outcome: Outcome) {
         let Some(entry) = self.entries.get_mut(key) else {
             return;
@@ -129,7 +129,7 @@ impl Engine {
         waker: Waker,
     ) -> Option<Result<CallKey, Cause>> {
         self.schedule(deadline);
-        self.with_connection(session, |connection, context| {
+        self.queue_frames(session, |connection, context| {
             let (size, limit) = (payload.len(), connection.protocol.peer_max_payload());
             if size > limit {
                 return Err(Cause::TooLarge { size, limit });
@@ -233,7 +233,7 @@ impl Engine {
 
 impl Connection {
     /// Puts a call into a slot, if one is free. The payload is taken only if it is large.
-    #[inline]
+    #[inline(always)]
     fn launch(&mut self, calls: &mut Calls, key: CallKey, payload: &mut Payload) -> bool {
         let Some(slot) = self.protocol.reserve(key) else {
             return false;
@@ -267,21 +267,28 @@ impl Connection {
             return;
         };
         entry.stage = Stage::Over;
+        match ending {
+            // Most calls end here, with their reply built where their future will find it.
+            Ending::Reply(payload) if !entry.has_grants => calls.resolve(key, Ok(payload.into())),
+            ending => self.call_ended_otherwise(calls, key, ending),
+        }
+        if !self.waiting.is_empty() {
+            self.launch_waiting(calls);
+        }
+    }
+
+    #[inline(never)]
+    fn call_ended_otherwise(&mut self, calls: &mut Calls, key: CallKey, ending: Ending<'_>) {
+        self.grants.forget(key);
         let outcome = match ending {
             Ending::Reply(payload) => Some(Ok(payload.into())),
             Ending::Failed(failure, message) => Some(Err(failure_error(failure, message))),
             Ending::Written => None,
         };
-        if entry.has_grants {
+        if calls.entries[key].has_grants {
             self.end_with_grants(calls, key, outcome);
-        } else {
-            self.grants.forget(key);
-            outcome
-                .into_iter()
-                .for_each(|outcome| calls.resolve(key, outcome));
-        }
-        if !self.waiting.is_empty() {
-            self.launch_waiting(calls);
+        } else if let Some(outcome) = outcome {
+            calls.resolve(key, outcome);
         }
     }
 

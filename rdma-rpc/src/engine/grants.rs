@@ -127,7 +127,6 @@ impl Connection {
         key: CallKey,
         outcome: Option<Outcome>,
     ) {
-        self.grants.forget(key);
         let Some(grants) = calls.grants.get_mut(key) else {
             return;
         };

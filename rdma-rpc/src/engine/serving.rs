@@ -75,7 +75,7 @@ impl Served {
 impl Engine {
     #[inline]
     pub(crate) fn answer(&mut self, session: SessionKey, slot: Slot, answer: &mut Answer) {
-        self.with_connection(session, |connection, _| connection.answer(slot, answer));
+        self.queue_frames(session, |connection, _| connection.answer(slot, answer));
     }
 }
 

@@ -4,13 +4,33 @@ use rdma_core::{Buffer, Error, Result, Work};
 use rdma_mempool::Pool;
 
 use super::connection::Connection;
-use super::{Context, Engine};
+use super::{Context, Engine, SessionKey};
 
 impl Engine {
     /// Tells whether anything was posted. Sessions that still wait stay listed.
     #[inline]
     pub(super) fn transmit(&mut self) -> bool {
         !self.busy.is_empty() && self.transmit_busy()
+    }
+
+    /// Like `with_connection`, but a full batch leaves at once. Otherwise the two sides would take
+    /// turns, each idle while the other works through every call in flight.
+    #[inline(always)]
+    pub(super) fn queue_frames<R>(
+        &mut self,
+        key: SessionKey,
+        action: impl FnOnce(&mut Connection, &mut Context<'_>) -> R,
+    ) -> Option<R> {
+        let mut full = false;
+        let result = self.with_connection(key, |connection, context| {
+            let result = action(connection, context);
+            full = connection.protocol.has_full_batch();
+            result
+        });
+        if full {
+            self.transmit();
+        }
+        result
     }
 
     fn transmit_busy(&mut self) -> bool {

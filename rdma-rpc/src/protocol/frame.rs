@@ -139,37 +139,41 @@ impl Frame<'_> {
     /// Appends the frame to the vector that `with_room` gives for its length.
     #[inline(always)]
     pub(super) fn encode<'v>(&self, with_room: impl FnOnce(usize) -> &'v mut Vec<u8>) {
-        let write = |kind: u8, failure: u8, fixed: &[u8], rest: &[u8]| {
-            let length = fixed.len() + rest.len();
-            let message = with_room(size_of::<Header>() + length);
-            message.extend_from_slice(
-                Header {
-                    kind,
-                    failure,
-                    slot: self.slot.into(),
-                    length: U16::new(length as u16),
-                }
-                .as_bytes(),
-            );
-            message.extend_from_slice(fixed);
-            message.extend_from_slice(rest);
+        let (word, region);
+        let (kind, failure, fixed, rest): (u8, u8, &[u8], &[u8]) = match self.body {
+            Body::Request { method, payload } => {
+                word = method.to_le_bytes();
+                (REQUEST, 0, &word, payload)
+            }
+            Body::LargeRequest { method, source } => {
+                (word, region) = (method.to_le_bytes(), Region::new(source));
+                (LARGE_REQUEST, 0, &word, region.as_bytes())
+            }
+            Body::Cancel => (CANCEL, 0, &[], &[]),
+            Body::Sink(target) => {
+                region = Region::new(target);
+                (SINK, 0, &[], region.as_bytes())
+            }
+            Body::Pulled => (PULLED, 0, &[], &[]),
+            Body::Offer(length) => {
+                word = length.to_le_bytes();
+                (OFFER, 0, &word, &[])
+            }
+            Body::Reply(payload) => (REPLY, 0, &[], payload),
+            Body::Written => (WRITTEN, 0, &[], &[]),
+            Body::Failed(failure, message) => (FAILED, failure as u8, &[], message),
         };
-        match self.body {
-            Body::Request { method, payload } => write(REQUEST, 0, &method.to_le_bytes(), payload),
-            Body::LargeRequest { method, source } => write(
-                LARGE_REQUEST,
-                0,
-                &method.to_le_bytes(),
-                Region::new(source).as_bytes(),
-            ),
-            Body::Cancel => write(CANCEL, 0, &[], &[]),
-            Body::Sink(target) => write(SINK, 0, &[], Region::new(target).as_bytes()),
-            Body::Pulled => write(PULLED, 0, &[], &[]),
-            Body::Offer(length) => write(OFFER, 0, &length.to_le_bytes(), &[]),
-            Body::Reply(payload) => write(REPLY, 0, &[], payload),
-            Body::Written => write(WRITTEN, 0, &[], &[]),
-            Body::Failed(failure, message) => write(FAILED, failure as u8, &[], message),
-        }
+        let length = fixed.len() + rest.len();
+        let header = Header {
+            kind,
+            failure,
+            slot: self.slot.into(),
+            length: U16::new(length as u16),
+        };
+        let message = with_room(size_of::<Header>() + length);
+        message.extend_from_slice(header.as_bytes());
+        message.extend_from_slice(fixed);
+        message.extend_from_slice(rest);
     }
 }
 

@@ -25,6 +25,9 @@ use serving::ServeSlots;
 
 use crate::method::MethodId;
 
+/// Enough frames to make the cost of a message small beside theirs.
+const FULL_BATCH: usize = 16;
+
 /// A call's number within one direction of a session.
 pub(crate) type Slot = u16;
 
@@ -177,6 +180,12 @@ impl<C: Copy> Protocol<C> {
     pub(crate) fn can_transmit(&self) -> bool {
         (self.outbox.len() > 0 || self.heartbeat_due || self.credits.update_due())
             && self.credits.next_return().is_some()
+    }
+
+    /// Whether holding the queued frames back for more would only keep the peer idle.
+    #[inline]
+    pub(crate) fn has_full_batch(&self) -> bool {
+        self.outbox.fresh_frames() >= FULL_BATCH
     }
 
     /// Offers `post` each message that may go now, until it declines one.

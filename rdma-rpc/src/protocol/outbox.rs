@@ -13,6 +13,8 @@ pub(super) struct Outbox {
     drained: usize,
     spare: Vec<Vec<u8>>,
     message_size: usize,
+    /// Frames pushed since the last drain.
+    fresh_frames: usize,
 }
 
 impl Outbox {
@@ -22,6 +24,7 @@ impl Outbox {
             drained: 0,
             spare: Vec::new(),
             message_size,
+            fresh_frames: 0,
         }
     }
 
@@ -35,21 +38,27 @@ impl Outbox {
         self.messages.len() - self.drained
     }
 
+    #[inline]
+    pub(super) fn fresh_frames(&self) -> usize {
+        self.fresh_frames
+    }
+
     /// The frame must fit in an empty message.
     #[inline(always)]
     pub(super) fn push(&mut self, frame: Frame<'_>) {
-        frame.encode(|length| {
-            let fits = self.len() > 0
-                && self
-                    .messages
-                    .back()
-                    .is_some_and(|last| last.len() + length <= self.message_size);
-            if !fits {
-                self.push_empty();
-            }
-            let last = self.messages.len() - 1;
-            &mut self.messages[last]
-        });
+        self.fresh_frames += 1;
+        frame.encode(|length| self.with_room(length));
+    }
+
+    /// The last message, which is a new one unless `length` more bytes fit.
+    #[inline(always)]
+    fn with_room(&mut self, length: usize) -> &mut Vec<u8> {
+        let fits = |last: &Vec<u8>| last.len() + length <= self.message_size;
+        if self.len() == 0 || !self.messages.back().is_some_and(fits) {
+            self.push_empty();
+        }
+        let last = self.messages.len() - 1;
+        &mut self.messages[last]
     }
 
     pub(super) fn push_empty(&mut self) {
@@ -72,6 +81,7 @@ impl Outbox {
     /// Removes messages from the front for as long as `take` accepts them.
     #[inline]
     pub(super) fn drain_while<'a>(&'a mut self, mut take: impl FnMut(&'a mut [u8]) -> bool) {
+        self.fresh_frames = 0;
         for message in self.messages.range_mut(self.drained..) {
             if !take(message) {
                 break;

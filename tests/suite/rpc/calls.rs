@@ -33,14 +33,29 @@ fn the_calls_of_one_turn_reach_the_server_in_one_message() {
         Ok(())
     });
     let local = Local::new(counting, client());
-    let mut calls: Vec<_> = (0..16).map(|_| local.session.call(TEST, [0; 32])).collect();
+    let mut calls: Vec<_> = (0..15).map(|_| local.session.call(TEST, [0; 32])).collect();
     calls
         .iter_mut()
         .for_each(|call| assert!(poll_once(call).is_pending()));
     // With four credits and one turn of the client, they could not travel one by one.
     local.client.progress().unwrap();
     super::run_until(&[&local.server], || served.get() > 0);
+    assert_eq!(served.get(), 15);
+}
+
+fn a_full_batch_leaves_before_its_turn_ends_and_the_rest_after() {
+    let served = Rc::new(Cell::new(0));
+    let count = served.clone();
+    let counting = server().serve(TEST, async move |_| {
+        count.set(count.get() + 1);
+        Ok(())
+    });
+    let local = Local::new(counting, client());
+    let mut calls = join_all((0..20).map(|_| local.session.call(TEST, ())));
+    assert!(poll_once(&mut calls).is_pending());
+    super::run_until(&[&local.server], || served.get() > 0);
     assert_eq!(served.get(), 16);
+    assert!(local.run(calls).iter().all(Result::is_ok));
 }
 
 fn an_unknown_method_an_error_and_a_panic_each_fail_one_call() {
@@ -161,6 +176,7 @@ fn timers_allocate_nothing_on_either_side() {
 roles!(TESTS:
     five_hundred_calls_against_four_credits_each_get_their_own_reply,
     the_calls_of_one_turn_reach_the_server_in_one_message,
+    a_full_batch_leaves_before_its_turn_ends_and_the_rest_after,
     an_unknown_method_an_error_and_a_panic_each_fail_one_call,
     a_slow_handler_holds_up_no_other_call,
     a_handler_calls_its_caller_back,
