@@ -5,6 +5,15 @@ use std::{fmt, io};
 
 use crate::Status;
 
+/// An [`Error::InvalidInput`], built off the hot path.
+macro_rules! invalid {
+    ($($message:tt)*) => {{
+        std::hint::cold_path();
+        $crate::Error::InvalidInput(format!($($message)*))
+    }};
+}
+pub(crate) use invalid;
+
 /// The result of a verb.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -55,13 +64,13 @@ pub enum Error {
     /// Every slot of the queue is taken.
     #[error("the work queue is full; poll its completion queue, then post again")]
     QueueFull,
-    /// The completion queue has no room to reserve for another queue pair.
+    /// The completion queue has no room to reserve for another work queue.
     #[error(
-        "a queue pair needs {needed} completion entries and {free} are free; \
+        "a work queue needs {needed} completion entries and {free} are free; \
          use a larger completion queue or smaller depths"
     )]
     CompletionQueueFull {
-        /// The queue pair's send and receive depths together.
+        /// The work queue's depth.
         needed: u32,
         /// The entries not yet reserved.
         free: u32,
@@ -69,8 +78,8 @@ pub enum Error {
     /// A work request completed with an error.
     #[error(transparent)]
     Completion(#[from] Status),
-    /// The device would not revoke a grant, so its memory is never used again.
-    #[error("a grant could not be revoked, so its memory is quarantined")]
+    /// The device would not let go of some memory, so it is never used again.
+    #[error("the device would not let go of the memory, so it is quarantined")]
     Quarantined,
     /// The peer does not follow the handshake.
     #[error("the handshake with {peer} failed: {reason}")]

@@ -20,7 +20,7 @@
 //!     receiver.receive(Buffer::allocate(&domain, 64)?, 0)?;
 //!     sender.post(Work::send_inline(b"hello"))?;
 //!     let received = completions.wait(Duration::from_secs(5))?.next();
-//!     Ok(received.and_then(|completion| completion.buffer))
+//!     Ok(received.and_then(|completion| completion.into_buffer()))
 //! }
 //! # #[cfg(feature = "soft")]
 //! assert_eq!(&send_to_self()?.unwrap()[..], b"hello");
@@ -32,6 +32,7 @@ mod device;
 mod domain;
 pub mod drive;
 mod error;
+mod events;
 mod grant;
 mod memory;
 mod queue;
@@ -41,11 +42,16 @@ pub use connect::{Dialer, Incoming, Link, LinkState, Listener, Liveness, Pulse};
 pub use device::{Device, Gid, GidEntry, GidKind, Limits, LinkLayer, Mtu, Port, PortState};
 pub use domain::ProtectionDomain;
 pub use error::{Error, NoDevice, Refused, Result};
+pub use events::{Event, EventKind, EventSubject};
 pub use grant::{Grant, RemoteRegion, Revocation, Rights};
-pub use memory::{Block, Buffer, Home, registered_bytes};
+pub use memory::{
+    Block, Buffer, DeviceBuffer, Frozen, Home, Memory, MemoryOptions, registered_bytes,
+};
 pub use queue::{
-    Batch, Completion, CompletionChannel, CompletionQueue, Completions, Operation, QueueAddress,
-    QueuePair, QueuePairBuilder, Status, Work,
+    AddressHandle, Attributes, Batch, Completion, CompletionChannel, CompletionQueue,
+    CompletionQueueBuilder, Completions, DATAGRAM_HEADER_BYTES, GlobalRoute, Operation, Path,
+    QueueAddress, QueuePair, QueuePairBuilder, QueueState, Sender, SharedReceiveQueue,
+    SharedReceiveQueueBuilder, Status, Work, transport,
 };
 /// The raw bindings that the `as_raw` methods speak of.
 pub use rdma_sys_gen as sys;

@@ -9,47 +9,9 @@ use std::ptr::NonNull;
 use rdma_sys_gen::{self as sys, MissingSymbol, Verbs};
 use rustix::io::Errno;
 
-use super::{Gid, GidEntry, GidKind, Port};
+use super::{Gid, GidEntry, GidKind, Limits, Port};
+use crate::events::EventLog;
 use crate::{Error, NoDevice, Result};
-
-/// What a device can do.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[doc(alias = "ibv_device_attr")]
-pub struct Limits {
-    /// How many ports it has.
-    pub ports: u8,
-    /// The deepest send or receive queue.
-    pub max_queue_depth: u32,
-    /// The largest completion queue.
-    pub max_completions: u32,
-    /// How many reads one queue pair can have in flight.
-    pub max_reads_issued: u8,
-    /// How many of a peer's reads one queue pair can serve at once.
-    pub max_reads_served: u8,
-    /// Whether it has type 2 memory windows, which make grants cheap.
-    pub memory_windows: bool,
-    /// Whether a window's key reaches only the window. Soft-RoCE checks an access against the
-    /// region behind the window instead, so its windows are not used unless asked for.
-    pub windows_are_bounded: bool,
-}
-
-impl Limits {
-    fn from_raw(raw: &sys::ibv_device_attr) -> Self {
-        const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
-        let type_2_windows =
-            sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-        Self {
-            ports: raw.phys_port_cnt,
-            max_queue_depth: raw.max_qp_wr.try_into().unwrap_or(0),
-            max_completions: raw.max_cqe.try_into().unwrap_or(0),
-            max_reads_issued: raw.max_qp_init_rd_atom.clamp(0, 128) as u8,
-            max_reads_served: raw.max_qp_rd_atom.clamp(0, 128) as u8,
-            memory_windows: raw.device_cap_flags & type_2_windows != 0,
-            windows_are_bounded: raw.vendor_id != SOFT_ROCE_VENDOR,
-        }
-    }
-}
 
 /// The devices of one library; never empty.
 pub(super) struct DeviceList {
@@ -124,6 +86,7 @@ pub(crate) struct Context {
     raw: NonNull<sys::ibv_context>,
     name: String,
     limits: Limits,
+    events: EventLog,
 }
 
 // SAFETY: verbs may be called on a context from any thread.
@@ -154,14 +117,15 @@ impl Context {
         let raw = created(&name, "ibv_open_device", unsafe {
             verbs.ibv_open_device(device)
         })?;
-        let mut attributes = sys::ibv_device_attr::default();
+        let mut attributes = sys::ibv_device_attr_ex::default();
         // SAFETY: the context is open.
-        let queried = unsafe { verbs.ibv_query_device(raw.as_ptr(), &mut attributes) };
+        let queried = unsafe { verbs.query_device_ex(raw.as_ptr(), &mut attributes) };
         let context = Self {
             verbs,
             raw,
             name,
             limits: Limits::from_raw(&attributes),
+            events: EventLog::default(),
         };
         context.check("ibv_query_device", queried)?;
         Ok(context)
@@ -181,6 +145,14 @@ impl Context {
 
     pub(crate) fn limits(&self) -> &Limits {
         &self.limits
+    }
+
+    pub(crate) fn events(&self) -> &EventLog {
+        &self.events
+    }
+
+    pub(crate) fn unsupported(&self, what: &'static str) -> Error {
+        unsupported(&self.name, what)
     }
 
     pub(super) fn port(&self, number: u8) -> Result<Port> {

@@ -2,6 +2,7 @@
 
 mod context;
 mod gid;
+mod limits;
 mod port;
 mod select;
 
@@ -11,8 +12,8 @@ use std::sync::Arc;
 use rdma_sys_gen as sys;
 
 pub(crate) use context::Context;
-pub use context::Limits;
 pub use gid::{Gid, GidEntry, GidKind};
+pub use limits::Limits;
 pub use port::{LinkLayer, Mtu, Port, PortState};
 use select::Selector;
 

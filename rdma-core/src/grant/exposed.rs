@@ -12,6 +12,7 @@ use crate::{Error, Result};
 pub(super) struct Exposed {
     start: *mut u8,
     len: usize,
+    writable: bool,
 }
 
 // SAFETY: it stands for a `&[AtomicU8]`.
@@ -21,9 +22,23 @@ unsafe impl Sync for Exposed {}
 
 impl Exposed {
     /// # Safety
-    /// Whenever a method is called, the range must be mapped and have no references to it.
-    pub(super) unsafe fn new(start: *mut u8, len: usize) -> Self {
-        Self { start, len }
+    /// Whenever a method is called, the range must be mapped and have no references to it, other
+    /// than shared ones if it is not `writable`.
+    pub(super) unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
+        Self {
+            start,
+            len,
+            writable,
+        }
+    }
+
+    /// For memory that the CPU must not touch.
+    pub(super) fn nothing() -> Self {
+        Self {
+            start: std::ptr::dangling_mut(),
+            len: 0,
+            writable: true,
+        }
     }
 
     pub(super) fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
@@ -44,6 +59,7 @@ impl Exposed {
     }
 
     pub(super) fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+        self.check_writable()?;
         let (head, words, tail) = self.atomics(offset, source.len())?;
         let (source_head, rest) = source.split_at(head.len());
         let (source_words, source_tail) = rest.split_at(words.len() * 8);
@@ -65,8 +81,19 @@ impl Exposed {
     }
 
     pub(super) fn store(&mut self, offset: usize, value: u64) -> Result<()> {
+        self.check_writable()?;
         self.word(offset)?.store(value, Ordering::Release);
         Ok(())
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        if self.writable {
+            Ok(())
+        } else {
+            Err(Error::InvalidInput(
+                "frozen bytes cannot be written to".into(),
+            ))
+        }
     }
 
     fn word(&self, offset: usize) -> Result<&AtomicU64> {
@@ -84,11 +111,11 @@ impl Exposed {
     ) -> Result<(&[AtomicU8], &[AtomicU64], &[AtomicU8])> {
         if offset.checked_add(len).is_none_or(|end| end > self.len) {
             return Err(Error::InvalidInput(format!(
-                "{len} bytes at offset {offset} lie outside a grant of {}",
+                "{len} bytes at offset {offset} lie outside the {} of the grant that the CPU can reach",
                 self.len
             )));
         }
-        // SAFETY: the range is in bounds, initialised and unreferenced, and any eight aligned
+        // SAFETY: the range is in bounds, initialised and only read if it is shared. Any 8 aligned
         // bytes are a valid `AtomicU64`.
         Ok(unsafe {
             std::slice::from_raw_parts(self.start.add(offset).cast::<AtomicU8>(), len).align_to()
@@ -106,7 +133,7 @@ mod tests {
             for len in 0..=24 {
                 let mut memory = [0u64; 5];
                 // SAFETY: `memory` outlives `exposed` and is not used meanwhile.
-                let mut exposed = unsafe { Exposed::new(memory.as_mut_ptr().cast(), 40) };
+                let mut exposed = unsafe { Exposed::new(memory.as_mut_ptr().cast(), 40, true) };
                 let source: Vec<u8> = (1..=len).collect();
                 exposed.copy_in(offset, &source).unwrap();
                 let (mut whole, mut part) = ([9; 40], vec![0; source.len()]);
@@ -123,7 +150,7 @@ mod tests {
     fn words_must_be_aligned_and_in_bounds() {
         let mut memory = [0u64; 2];
         // SAFETY: `memory` outlives `exposed` and is not used meanwhile.
-        let mut exposed = unsafe { Exposed::new(memory.as_mut_ptr().cast(), 16) };
+        let mut exposed = unsafe { Exposed::new(memory.as_mut_ptr().cast(), 16, true) };
         exposed.store(8, 77).unwrap();
         assert_eq!(exposed.load(8).unwrap(), 77);
         for offset in [1, 7, 9, 16, usize::MAX] {

@@ -7,42 +7,45 @@ use std::sync::Arc;
 use rdma_sys_gen as sys;
 
 use super::exposed::Exposed;
-use super::{Grant, Key, RemoteRegion, Revocation, Rights, WindowId};
-use crate::memory::Registration;
-use crate::{Buffer, Error, QueuePair, Refused, Result};
+use super::{Grant, Key, RemoteRegion, Revocation, Rights, WindowKind};
+use crate::error::invalid;
+use crate::memory::Segment;
+use crate::transport::Connected;
+use crate::{Error, Memory, QueuePair, Refused, Result};
 
 /// mlx5 refuses to bind more.
 const MAX_WINDOW_BYTES: usize = 1 << 31;
 
-impl QueuePair {
-    /// Lets the peer reach the buffer's present length, and nothing around it.
+impl<T: Connected> QueuePair<T> {
+    /// Lets the peer reach the memory's present length, and nothing around it.
     ///
-    /// With memory windows this takes a send slot, and the key works on this
-    /// connection only. Otherwise the range is registered again, which counts against the
-    /// locked-memory limit, and the key works on every connection of the domain.
-    #[doc(alias = "ibv_bind_mw")]
-    pub fn grant(&mut self, buffer: Buffer, rights: Rights) -> Result<Grant, Refused<Buffer>> {
-        let (start, len) = (buffer.start(), buffer.len());
-        match self.open(&buffer, rights.intersection(Rights::all())) {
-            Ok((key, remote_key)) => Ok(Grant {
-                // SAFETY: the grant owns the buffer for as long as it can be used, and never
-                // derefs it.
-                bytes: unsafe { Exposed::new(start, len) },
-                remote: RemoteRegion {
-                    address: start.addr() as u64,
-                    length: len as u64,
-                    key: remote_key,
-                },
-                held: Some((buffer, key)),
-            }),
-            Err(error) => Err(Refused {
-                error,
-                returned: buffer,
-            }),
-        }
+    /// With a type 2 memory window this takes a send slot, and the key works on this connection
+    /// only. Otherwise, and always for atomics, the range is registered again, which counts
+    /// against the locked-memory limit, and the key works on every connection of the domain.
+    #[doc(alias = "IBV_WR_BIND_MW")]
+    pub fn grant(
+        &mut self,
+        memory: impl Into<Memory>,
+        rights: Rights,
+    ) -> Result<Grant, Refused<Memory>> {
+        self.grant_through(WindowKind::Connection, memory.into(), rights)
     }
 
-    /// Locks the peer out, and gives the buffer back once the device has confirmed it.
+    /// Like [`grant`](Self::grant), but for the peers of every connection of the domain, through a
+    /// type 1 window where it can.
+    ///
+    /// Give the key to other peers only once a later request on this queue pair has completed.
+    /// Dropping this queue pair may end the grant for them all.
+    #[doc(alias = "ibv_bind_mw")]
+    pub fn grant_to_domain(
+        &mut self,
+        memory: impl Into<Memory>,
+        rights: Rights,
+    ) -> Result<Grant, Refused<Memory>> {
+        self.grant_through(WindowKind::Domain, memory.into(), rights)
+    }
+
+    /// Locks the peer out, and gives the memory back once the device has confirmed it.
     ///
     /// A peer that uses the key afterwards fails the whole connection, so agree with it first.
     /// The grant is returned if the send queue is full or it is another queue pair's.
@@ -52,81 +55,125 @@ impl QueuePair {
         mut grant: Grant,
         tag: u64,
     ) -> Result<Revocation, Box<Refused<Option<Grant>>>> {
-        let refuse = |error, returned| Err(Box::new(Refused { error, returned }));
-        let Some((_, Key::Window(windows, id))) = &grant.held else {
-            return grant.revoke_now().map_or_else(
-                || refuse(Error::Quarantined, None),
-                |buffer| Ok(Revocation::Done(buffer)),
-            );
+        let refused = |error, returned| Box::new(Refused { error, returned });
+        let (sends, own_windows) = match self.sends_and_windows() {
+            Ok(parts) => parts,
+            Err(error) => return Err(refused(error, Some(grant))),
         };
-        if !Arc::ptr_eq(windows, self.windows()) {
-            return refuse(
-                Error::InvalidInput("the grant was made by another queue pair".into()),
-                Some(grant),
-            );
-        }
-        if self.send_room() == 0 {
-            return refuse(Error::QueueFull, Some(grant));
-        }
-        let id = *id;
-        if let Some((buffer, _)) = grant.held.take() {
-            self.windows().park(id, buffer);
-        }
-        match self.sends().invalidate(id, grant.remote.key, tag) {
-            Ok(()) => Ok(Revocation::Queued),
-            Err(error) => match self.windows().invalidate_ended(id, false) {
-                Some(buffer) => Ok(Revocation::Done(buffer)),
-                None => refuse(error, None),
-            },
-        }
-    }
-
-    fn open(&mut self, buffer: &Buffer, rights: Rights) -> Result<(Key, u32)> {
-        self.sends().check_buffer(buffer)?;
-        let (start, len) = (buffer.start(), buffer.len());
-        if len == 0 {
-            return Ok((Key::None, 0));
-        }
-        if self.uses_windows() && len <= MAX_WINDOW_BYTES {
-            let range = sys::ibv_mw_bind_info {
-                mr: buffer.as_raw(),
-                addr: start.addr() as u64,
-                length: len as u64,
-                mw_access_flags: rights.bits(),
-            };
-            if let Some((id, key)) = self.bind_window(range)? {
-                return Ok((Key::Window(self.windows().clone(), id), key));
+        if let Some((_, Key::Window(windows, _))) = &grant.held {
+            if !Arc::ptr_eq(windows, own_windows) {
+                return Err(refused(
+                    invalid!("the grant was made by another queue pair, or before a reset"),
+                    Some(grant),
+                ));
+            }
+            if let Err(error) = sends.check_room() {
+                return Err(refused(error, Some(grant)));
             }
         }
-        let local = if rights.contains(Rights::WRITE) {
-            sys::IBV_ACCESS_LOCAL_WRITE
-        } else {
-            0
+        let revoked = match grant.held.take() {
+            Some((memory, Key::Window(windows, id))) => {
+                let region = memory
+                    .segment(sends.domain())
+                    .map_or(std::ptr::null_mut(), |segment| segment.keys.raw.as_ptr());
+                // SAFETY: `Windows` keeps the window and the memory until the invalidation ends.
+                windows.invalidate(id, memory, |window| unsafe {
+                    sends.invalidate(id, window, region, tag)
+                })
+            }
+            held => {
+                grant.held = held;
+                grant.revoke_now().map(Some).ok_or(Error::Quarantined)
+            }
         };
-        // SAFETY: the buffer goes into a `Grant`, which lends no reference and keeps it until
-        // `deregister` succeeds.
-        let registration =
-            unsafe { Registration::new(self.domain(), start, len, rights.bits() | local) }?;
-        let key = registration.remote_key();
-        Ok((Key::Region(registration), key))
+        revoked
+            .map(|memory| memory.map_or(Revocation::Queued, Revocation::Done))
+            .map_err(|error| refused(error, None))
     }
 
-    /// Gives `None` if the device has run out of windows.
-    fn bind_window(&mut self, range: sys::ibv_mw_bind_info) -> Result<Option<(WindowId, u32)>> {
-        self.sends().check_room()?;
-        let Ok(window) = self.windows().take() else {
-            return Ok(None);
-        };
-        // SAFETY: `Windows` keeps the window until the bind has ended, and the buffer behind
-        // `range` until the window is revoked.
-        if let Err(error) = unsafe {
-            self.sends()
-                .bind(window.id, window.raw.as_ptr(), window.next_key, range)
-        } {
-            self.windows().bind_refused(window.id);
-            return Err(error);
+    fn grant_through(
+        &mut self,
+        kind: WindowKind,
+        memory: Memory,
+        rights: Rights,
+    ) -> Result<Grant, Refused<Memory>> {
+        match self.open(kind, &memory, rights.intersection(Rights::all())) {
+            Ok((bytes, remote, key)) => Ok(Grant {
+                bytes,
+                remote,
+                held: Some((memory, key)),
+            }),
+            Err(error) => Err(Refused {
+                error,
+                returned: memory,
+            }),
         }
-        self.windows().set_key(window.id, window.next_key);
-        Ok(Some((window.id, window.next_key)))
+    }
+
+    /// The memory must go into a `Grant` with the results.
+    fn open(
+        &mut self,
+        kind: WindowKind,
+        memory: &Memory,
+        rights: Rights,
+    ) -> Result<(Exposed, RemoteRegion, Key)> {
+        let segment = memory.segment(self.domain())?;
+        if rights.can_change() && !segment.is_writable() {
+            return Err(invalid!("frozen bytes can only be granted for reading"));
+        }
+        if rights.contains(Rights::ATOMIC) && !self.domain().device().limits().atomics {
+            return Err(self.domain().context().unsupported("atomics"));
+        }
+        // SAFETY: the grant owns the memory for as long as it can be used, and never derefs it.
+        let bytes = segment
+            .on_host
+            .map_or_else(Exposed::nothing, |start| unsafe {
+                Exposed::new(start, segment.len, segment.is_writable())
+            });
+        let remote = |address, key| RemoteRegion {
+            address,
+            length: segment.len as u64,
+            key,
+        };
+        if segment.len == 0 {
+            return Ok((bytes, RemoteRegion::default(), Key::None));
+        }
+        if let Some((key, remote_key)) = self.bind_window(kind, &segment, rights).transpose()? {
+            return Ok((bytes, remote(segment.address, remote_key), key));
+        }
+        // SAFETY: the grant lends no reference, and keeps the memory until `deregister` succeeds.
+        let (registration, address) = unsafe { memory.register_for_peer(self.domain(), rights) }?;
+        Ok((
+            bytes,
+            remote(address, registration.keys().remote),
+            Key::Region(registration),
+        ))
+    }
+
+    /// Gives `None` if no window can do the job.
+    fn bind_window(
+        &mut self,
+        kind: WindowKind,
+        segment: &Segment<'_>,
+        rights: Rights,
+    ) -> Option<Result<(Key, u32)>> {
+        // Not every device does atomics through a window.
+        let suitable = segment.keys.access & sys::IBV_ACCESS_MW_BIND != 0
+            && segment.len <= MAX_WINDOW_BYTES
+            && !rights.contains(Rights::ATOMIC);
+        if !suitable || !self.uses_windows(kind) {
+            return None;
+        }
+        let range = sys::ibv_mw_bind_info {
+            mr: segment.keys.raw.as_ptr(),
+            addr: segment.address,
+            length: segment.len as u64,
+            mw_access_flags: rights.bits(),
+        };
+        let (sends, windows) = self.sends_and_windows().ok()?;
+        // SAFETY: `Windows` keeps the window until the bind has ended, and the memory behind
+        // `range` until the window is revoked.
+        let bound = windows.bind(kind, |id, window| unsafe { sends.bind(id, window, range) })?;
+        Some(bound.map(|(id, key)| (Key::Window(windows.clone(), id), key)))
     }
 }

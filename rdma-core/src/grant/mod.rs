@@ -9,18 +9,18 @@ use std::sync::Arc;
 
 use exposed::Exposed;
 pub use remote::{RemoteRegion, Rights};
-pub(crate) use windows::{WindowId, Windows};
+pub(crate) use windows::{WindowId, WindowKind, Windows};
 
 use crate::memory::Registration;
-use crate::{Buffer, Result};
+use crate::{Memory, Result};
 
-/// A buffer that a peer can reach, made by [`QueuePair::grant`](crate::QueuePair::grant).
+/// Memory that a peer can reach, made by [`QueuePair::grant`](crate::QueuePair::grant).
 ///
 /// The bytes can change at any moment, so it lends no slice of them. Offsets are relative to the
-/// buffer's start.
+/// memory's start. Frozen bytes can only be copied out, and a device buffer not at all.
 ///
-/// [`QueuePair::revoke`](crate::QueuePair::revoke) gives the buffer back. Dropping the grant also
-/// revokes it, more slowly, and sends the buffer home once the device has confirmed that. A grant
+/// [`QueuePair::revoke`](crate::QueuePair::revoke) gives the memory back. Dropping the grant also
+/// revokes it, more slowly, and sends the memory home once the device has confirmed that. A grant
 /// that is dropped before its queue's next completion was polled lasts until that poll.
 #[derive(Debug)]
 #[must_use = "dropping a grant revokes it"]
@@ -28,7 +28,7 @@ pub struct Grant {
     bytes: Exposed,
     remote: RemoteRegion,
     /// `None` only while the grant is being taken apart.
-    held: Option<(Buffer, Key)>,
+    held: Option<(Memory, Key)>,
 }
 
 /// What lets the peer in.
@@ -45,8 +45,8 @@ enum Key {
 #[must_use]
 pub enum Revocation {
     /// The peer is locked out.
-    Done(Buffer),
-    /// The buffer comes with a completion of [`Operation::Revoke`](crate::Operation::Revoke).
+    Done(Memory),
+    /// The memory comes with a completion of [`Operation::Revoke`](crate::Operation::Revoke).
     Queued,
 }
 
@@ -55,6 +55,12 @@ impl Grant {
     /// whereas another channel could overtake it.
     pub fn remote(&self) -> RemoteRegion {
         self.remote
+    }
+
+    /// Whether the peer can end it by a send that [invalidates](crate::Work::invalidate) its key.
+    /// That makes the revocation immediate.
+    pub fn can_be_invalidated(&self) -> bool {
+        matches!(&self.held, Some((_, Key::Window(_, id))) if id.kind == WindowKind::Connection)
     }
 
     /// Copies the bytes at `offset` out. A concurrent write by the peer may show in part.
@@ -77,18 +83,18 @@ impl Grant {
         self.bytes.store(offset, value)
     }
 
-    /// Revokes without the send queue. There is no buffer if it was quarantined, or if it has to
+    /// Revokes without the send queue. It gives nothing if the memory was quarantined, or has to
     /// wait for a bind that is still queued.
-    fn revoke_now(&mut self) -> Option<Buffer> {
-        let (buffer, key) = self.held.take()?;
+    fn revoke_now(&mut self) -> Option<Memory> {
+        let (memory, key) = self.held.take()?;
         match key {
-            Key::None => Some(buffer),
-            Key::Window(windows, id) => windows.abandon(id, buffer),
+            Key::None => Some(memory),
+            Key::Window(windows, id) => windows.abandon(id, memory),
             Key::Region(registration) => {
                 if registration.deregister() {
-                    return Some(buffer);
+                    return Some(memory);
                 }
-                std::mem::forget(buffer);
+                std::mem::forget(memory);
                 None
             }
         }

@@ -11,6 +11,16 @@ bitflags::bitflags! {
         const READ = sys::IBV_ACCESS_REMOTE_READ;
         /// Write it.
         const WRITE = sys::IBV_ACCESS_REMOTE_WRITE;
+        /// Both of those.
+        const READ_WRITE = Self::READ.bits() | Self::WRITE.bits();
+        /// Compare-and-swap and fetch-and-add on it.
+        const ATOMIC = sys::IBV_ACCESS_REMOTE_ATOMIC;
+    }
+}
+
+impl Rights {
+    pub(crate) fn can_change(self) -> bool {
+        self.intersects(Self::WRITE | Self::ATOMIC)
     }
 }
 

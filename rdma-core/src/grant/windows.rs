@@ -1,6 +1,6 @@
-//! The type 2 memory windows of one queue pair.
+//! The memory windows that are bound through one queue pair.
 //!
-//! Two rules hold here. A granted buffer leaves only after its window was invalidated or
+//! Two rules hold here. Granted memory leaves only after its window was invalidated or
 //! deallocated. A window is not deallocated while a queued request names it, because the device
 //! could give its number to another window and apply the request to that one.
 
@@ -12,27 +12,41 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rdma_sys_gen as sys;
 
 use crate::queue::move_to_error;
-use crate::{Buffer, ProtectionDomain, Result};
+use crate::{Memory, ProtectionDomain, Result};
+
+/// A key has an 8-bit tag, so a window is retired before its first key comes round again.
+const KEYS_PER_WINDOW: u8 = 254;
+
+/// Whose requests a window serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WindowKind {
+    /// Type 2.
+    Connection,
+    /// Type 1.
+    Domain,
+}
 
 /// A window's place in its table.
-pub(crate) type WindowId = u32;
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct WindowId {
+    index: u32,
+    pub(crate) kind: WindowKind,
+}
 
-/// A key has an 8-bit tag, so one more bind would revive the window's first key.
-const BINDS_PER_WINDOW: u8 = u8::MAX;
-
-/// Shared by the queue pair, its completion queue and its grants.
+/// Shared by the queue pair, its completion queues and its grants.
 #[derive(Debug)]
 pub(crate) struct Windows {
     domain: ProtectionDomain,
     table: Mutex<Table>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Table {
-    /// `None` once the queue pair is being destroyed.
+    /// `None` once the queue pair is being destroyed or reset.
     queue_pair: Option<NonNull<sys::ibv_qp>>,
     windows: Vec<Window>,
-    idle: Vec<WindowId>,
+    /// By kind.
+    idle: [Vec<WindowId>; 2],
 }
 
 // SAFETY: verbs may be called on these objects from any thread.
@@ -42,11 +56,13 @@ unsafe impl Send for Table {}
 struct Window {
     /// `None` before allocation and after deallocation.
     raw: Option<NonNull<sys::ibv_mw>>,
-    binds: u8,
+    keys_used: u8,
+    /// The key that works, until it is known not to.
+    live_key: Option<u32>,
     bind_queued: bool,
     invalidate_queued: bool,
-    /// The buffer of a grant that has ended, until revocation is confirmed.
-    parked: Option<Buffer>,
+    /// The memory of a grant that has ended, until revocation is confirmed.
+    parked: Option<Memory>,
 }
 
 impl Drop for Window {
@@ -57,69 +73,63 @@ impl Drop for Window {
     }
 }
 
-/// A window that is ready to be bound.
-pub(super) struct Unbound {
-    pub(super) id: WindowId,
-    pub(super) raw: NonNull<sys::ibv_mw>,
-    pub(super) next_key: u32,
+impl Table {
+    fn window(&mut self, id: WindowId) -> &mut Window {
+        &mut self.windows[id.index as usize]
+    }
+
+    fn release(&mut self, id: WindowId) -> Option<Memory> {
+        self.idle[id.kind as usize].push(id);
+        self.window(id).live_key = None;
+        self.window(id).parked.take()
+    }
 }
 
 impl Windows {
     /// # Safety
     /// `queue_pair` must stay live until [`detach`](Self::detach) is called.
     pub(crate) unsafe fn new(domain: &ProtectionDomain, queue_pair: NonNull<sys::ibv_qp>) -> Self {
-        let table = Table {
-            queue_pair: Some(queue_pair),
-            windows: Vec::new(),
-            idle: Vec::new(),
-        };
         Self {
             domain: domain.clone(),
-            table: Mutex::new(table),
+            table: Mutex::new(Table {
+                queue_pair: Some(queue_pair),
+                ..Table::default()
+            }),
         }
     }
 
-    /// Takes a window for a bind. `bind_ended` or `bind_refused` must follow.
-    pub(super) fn take(&self) -> Result<Unbound> {
+    /// Has `post` queue a bind of an idle window and give its key. After a success,
+    /// [`bind_ended`](Self::bind_ended) must follow. Gives `None` if the device has no more windows.
+    pub(super) fn bind(
+        &self,
+        kind: WindowKind,
+        post: impl FnOnce(WindowId, *mut sys::ibv_mw) -> Result<u32>,
+    ) -> Option<Result<(WindowId, u32)>> {
         let mut table = self.lock();
-        let id = table.idle.pop().unwrap_or_else(|| {
+        let id = table.idle[kind as usize].pop().unwrap_or_else(|| {
             table.windows.push(Window::default());
-            (table.windows.len() - 1) as WindowId
+            WindowId {
+                index: (table.windows.len() - 1) as u32,
+                kind,
+            }
         });
-        let raw = match table.windows[id as usize].raw {
-            Some(raw) => raw,
-            None => self.allocate().inspect_err(|_| table.idle.push(id))?,
-        };
-        let window = &mut table.windows[id as usize];
-        window.raw = Some(raw);
-        window.binds += 1;
-        window.bind_queued = true;
-        // SAFETY: the window is live.
-        let next_key = sys::ibv_inc_rkey(unsafe { (*raw.as_ptr()).rkey });
-        Ok(Unbound { id, raw, next_key })
-    }
-
-    /// Providers read the present key from the window, and leave it to us to keep it current.
-    pub(super) fn set_key(&self, id: WindowId, key: u32) {
-        if let Some(raw) = self.lock().windows[id as usize].raw {
-            // SAFETY: the window is live, and the lock keeps it so.
-            unsafe { (*raw.as_ptr()).rkey = key };
+        let window = table.window(id);
+        window.raw = window.raw.or_else(|| self.allocate(kind));
+        let posted = window.raw.map(|raw| post(id, raw.as_ptr()));
+        if let Some(Ok(key)) = posted {
+            // Unbinding a type 1 window uses up a key too.
+            window.keys_used += if kind == WindowKind::Domain { 2 } else { 1 };
+            (window.live_key, window.bind_queued) = (Some(key), true);
+        } else {
+            table.release(id);
         }
+        Some(posted?.map(|key| (id, key)))
     }
 
-    /// Puts back a window whose bind never entered the queue.
-    pub(super) fn bind_refused(&self, id: WindowId) {
+    /// Notes that the bind has left the queue. Gives the memory of a grant dropped meanwhile.
+    pub(crate) fn bind_ended(&self, id: WindowId) -> Option<Memory> {
         let mut table = self.lock();
-        let window = &mut table.windows[id as usize];
-        window.binds -= 1;
-        window.bind_queued = false;
-        table.idle.push(id);
-    }
-
-    /// Notes that the bind has left the queue. Gives the buffer of a grant dropped meanwhile.
-    pub(crate) fn bind_ended(&self, id: WindowId) -> Option<Buffer> {
-        let mut table = self.lock();
-        let window = &mut table.windows[id as usize];
+        let window = table.window(id);
         window.bind_queued = false;
         if window.parked.is_none() || window.invalidate_queued {
             return None;
@@ -127,34 +137,63 @@ impl Windows {
         self.force_release(&mut table, id)
     }
 
-    /// Holds `buffer` for an invalidation. [`invalidate_ended`](Self::invalidate_ended) must follow.
-    pub(super) fn park(&self, id: WindowId, buffer: Buffer) {
-        let window = &mut self.lock().windows[id as usize];
-        window.invalidate_queued = true;
-        window.parked = Some(buffer);
+    /// Notes that a peer's send has invalidated `key`.
+    pub(crate) fn invalidated_by_peer(&self, key: u32) {
+        if let Some(window) = self
+            .lock()
+            .windows
+            .iter_mut()
+            .find(|window| window.live_key == Some(key))
+        {
+            window.live_key = None;
+        }
     }
 
-    /// Notes that the invalidation has left the queue, or never entered it.
-    pub(crate) fn invalidate_ended(&self, id: WindowId, succeeded: bool) -> Option<Buffer> {
+    /// Has `post` queue an invalidation, unless the memory can be given back at once. With
+    /// `Ok(None)`, [`invalidate_ended`](Self::invalidate_ended) must follow. With an error, the
+    /// memory is quarantined or waits for its bind, as if its grant had been dropped.
+    pub(super) fn invalidate(
+        &self,
+        id: WindowId,
+        memory: Memory,
+        post: impl FnOnce(*mut sys::ibv_mw) -> Result<()>,
+    ) -> Result<Option<Memory>> {
         let mut table = self.lock();
-        let window = &mut table.windows[id as usize];
-        window.invalidate_queued = false;
-        if window.bind_queued {
-            return None;
+        let window = table.window(id);
+        window.parked = Some(memory);
+        let (Some(raw), true) = (window.raw, window.live_key.is_some() || window.bind_queued)
+        else {
+            return self
+                .recycle(&mut table, id)
+                .map(Some)
+                .ok_or(crate::Error::Quarantined);
+        };
+        match post(raw.as_ptr()) {
+            Ok(()) => {
+                window.invalidate_queued = true;
+                Ok(None)
+            }
+            Err(error) if window.bind_queued => Err(error),
+            Err(error) => self.force_release(&mut table, id).map(Some).ok_or(error),
         }
-        if !succeeded || window.binds == BINDS_PER_WINDOW {
-            return self.force_release(&mut table, id);
+    }
+
+    /// Notes that the invalidation has left the queue, which its bind did earlier.
+    pub(crate) fn invalidate_ended(&self, id: WindowId, succeeded: bool) -> Option<Memory> {
+        let mut table = self.lock();
+        table.window(id).invalidate_queued = false;
+        if succeeded {
+            self.recycle(&mut table, id)
+        } else {
+            self.force_release(&mut table, id)
         }
-        let buffer = window.parked.take();
-        table.idle.push(id);
-        buffer
     }
 
     /// Ends a grant without an invalidation.
-    pub(super) fn abandon(&self, id: WindowId, buffer: Buffer) -> Option<Buffer> {
+    pub(super) fn abandon(&self, id: WindowId, memory: Memory) -> Option<Memory> {
         let mut table = self.lock();
-        let window = &mut table.windows[id as usize];
-        window.parked = Some(buffer);
+        let window = table.window(id);
+        window.parked = Some(memory);
         if window.bind_queued && window.raw.is_some() {
             return None;
         }
@@ -166,47 +205,60 @@ impl Windows {
         self.lock().queue_pair = None;
     }
 
-    /// Revokes every grant.
+    /// Revokes every grant, and tells whether that worked.
     ///
     /// # Safety
     /// The queue pair must be in the error state or destroyed, so that it executes nothing more.
-    pub(crate) unsafe fn deallocate_all(&self) {
-        for window in &mut self.lock().windows {
-            self.deallocate(window);
+    pub(crate) unsafe fn deallocate_all(&self) -> bool {
+        self.lock()
+            .windows
+            .iter_mut()
+            .filter_map(|window| (!self.deallocate(window)).then_some(()))
+            .count()
+            == 0
+    }
+
+    /// Releases a window whose key is known to be dead.
+    fn recycle(&self, table: &mut Table, id: WindowId) -> Option<Memory> {
+        if table.window(id).keys_used >= KEYS_PER_WINDOW {
+            self.force_release(table, id)
+        } else {
+            table.release(id)
         }
     }
 
-    /// Deallocates the window, failing the connection if that helps, and gives the parked buffer.
-    /// If the device still refuses, window and buffer stay here for good.
-    fn force_release(&self, table: &mut Table, id: WindowId) -> Option<Buffer> {
-        let window = &mut table.windows[id as usize];
-        if !self.deallocate(window) {
+    /// Deallocates the window, failing the connection if that helps, and gives the parked memory.
+    /// If the device still refuses, window and memory stay here for good.
+    fn force_release(&self, table: &mut Table, id: WindowId) -> Option<Memory> {
+        if !self.deallocate(table.window(id)) {
             // SAFETY: the queue pair is live until `detach`, which needs the lock that we hold.
             let _ = unsafe { move_to_error(self.domain.context(), table.queue_pair?) };
-            if !self.deallocate(window) {
+            if !self.deallocate(table.window(id)) {
                 return None;
             }
         }
-        let buffer = window.parked.take();
-        table.idle.push(id);
-        buffer
+        table.release(id)
     }
 
-    fn allocate(&self) -> Result<NonNull<sys::ibv_mw>> {
+    fn allocate(&self, kind: WindowKind) -> Option<NonNull<sys::ibv_mw>> {
+        let kind = match kind {
+            WindowKind::Connection => sys::IBV_MW_TYPE_2,
+            WindowKind::Domain => sys::IBV_MW_TYPE_1,
+        };
         // SAFETY: the domain is live.
-        let raw = unsafe { sys::ibv_alloc_mw(self.domain.as_raw(), sys::IBV_MW_TYPE_2) };
-        self.domain.context().created("ibv_alloc_mw", Ok(raw))
+        NonNull::new(unsafe { sys::ibv_alloc_mw(self.domain.as_raw(), kind) })
     }
 
     fn deallocate(&self, window: &mut Window) -> bool {
         let Some(raw) = window.raw else { return true };
         // SAFETY: the window is live, and no request that names it can still execute.
-        let done = self.domain.context().destroyed(
-            "ibv_dealloc_mw",
-            Ok(unsafe { sys::ibv_dealloc_mw(raw.as_ptr()) }),
-        );
+        let deallocated = unsafe { sys::ibv_dealloc_mw(raw.as_ptr()) };
+        let done = self
+            .domain
+            .context()
+            .destroyed("ibv_dealloc_mw", Ok(deallocated));
         if done {
-            (window.raw, window.binds) = (None, 0);
+            (window.raw, window.keys_used) = (None, 0);
         }
         done
     }

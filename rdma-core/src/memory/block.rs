@@ -1,20 +1,21 @@
-//! Exclusive parts of a registered mapping, and the hook by which a pool gets them back.
+//! Exclusive parts of a region, and the hook by which a pool gets them back.
 
 #![allow(unsafe_code, reason = "owns raw memory")]
 
-use std::any::{Any, TypeId};
+use std::any::Any;
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw};
-use rdma_sys_gen as sys;
+use memmap2::MmapOptions;
 
-use super::Registration;
-use crate::{Error, ProtectionDomain, Result};
+use super::MemoryOptions;
+use super::region::Region;
+use super::registration::Keys;
+use crate::{Buffer, Error, ProtectionDomain, Refused, Result};
 
-/// Where the blocks of one region go when their [`Buffer`](crate::Buffer)s are dropped.
+/// Where the blocks of one region go when their [`Buffer`]s are dropped.
 ///
 /// This is how a pool mints buffers with no `unsafe`: it [carves](Block::carve) a region, stores
 /// the blocks, and turns them into buffers on demand.
@@ -30,26 +31,6 @@ pub(super) struct Homeless;
 
 impl Home for Homeless {
     fn take_back(_: Block) {}
-}
-
-/// A zeroed mapping, registered for local access only.
-struct Region {
-    registration: ManuallyDrop<Registration>,
-    mapping: ManuallyDrop<MmapRaw>,
-    take_back: fn(Block),
-    home_type: TypeId,
-    home: Box<dyn Any + Send + Sync>,
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        // SAFETY: neither field is used again, and the mapping goes only once the device let go.
-        unsafe {
-            if ManuallyDrop::take(&mut self.registration).deregister() {
-                ManuallyDrop::drop(&mut self.mapping);
-            }
-        }
-    }
 }
 
 /// Registered memory at rest: what a pool stores. The region is freed with its last block.
@@ -70,11 +51,21 @@ impl Block {
     /// The region is page-aligned, and each block is aligned to at least 64 bytes. No peer can
     /// reach it except through a [`Grant`](crate::Grant).
     #[doc(alias = "ibv_reg_mr")]
-    pub fn carve<H: Home>(
+    pub fn carve(
         domain: &ProtectionDomain,
         size: usize,
         count: usize,
-        home: H,
+        home: impl Home,
+    ) -> Result<Vec<Self>> {
+        Self::carve_with(domain, size, count, MemoryOptions::empty(), home)
+    }
+
+    pub(super) fn carve_with(
+        domain: &ProtectionDomain,
+        size: usize,
+        count: usize,
+        options: MemoryOptions,
+        home: impl Home,
     ) -> Result<Vec<Self>> {
         // Devices differ on empty regions, so even an empty block has bytes behind it.
         let (stride, total) = size
@@ -86,51 +77,29 @@ impl Block {
                     "{count} blocks of {size} bytes do not fit in memory"
                 ))
             })?;
-        let cannot_map = |cause| Error::io(format!("map {total} bytes"), cause);
-        let mapping = MmapRaw::from(
-            MmapOptions::new()
-                .len(total)
-                .map_anon()
-                .map_err(cannot_map)?,
-        );
-        let base = NonNull::new(mapping.as_mut_ptr())
-            .ok_or_else(|| cannot_map(std::io::ErrorKind::OutOfMemory.into()))?;
-        let windows = if domain.device().limits().memory_windows {
-            sys::IBV_ACCESS_MW_BIND
-        } else {
-            0
-        };
-        // SAFETY: `Region` unmaps only after deregistering, and there are no remote rights.
-        let registration = unsafe {
-            Registration::new(
-                domain,
-                base.as_ptr(),
-                total,
-                sys::IBV_ACCESS_LOCAL_WRITE | windows,
-            )
-        }?;
-        let region = Arc::new(Region {
-            registration: ManuallyDrop::new(registration),
-            mapping: ManuallyDrop::new(mapping),
-            take_back: H::take_back,
-            home_type: TypeId::of::<H>(),
-            home: Box::new(home),
-        });
-        let block = |index: usize| Self {
-            region: region.clone(),
-            // SAFETY: `index * stride` lies within the mapping of `count * stride` bytes.
-            start: unsafe { base.add(index * stride) },
-            size,
-        };
-        Ok((0..count).map(block).collect())
+        let mapping = MmapOptions::new()
+            .len(total)
+            .map_anon()
+            .map_err(|cause| Error::io(format!("map {total} bytes"), cause))?;
+        let whole = Self::whole(Region::register(domain, mapping, options, home)?);
+        // SAFETY: the parts are disjoint and within the whole, which is not used again.
+        Ok((0..count)
+            .map(|index| unsafe { whole.part(index * stride..index * stride + size) })
+            .collect())
+    }
+
+    pub(super) fn adopt<T: AsMut<[u8]> + Send + 'static>(
+        domain: &ProtectionDomain,
+        owner: T,
+        options: MemoryOptions,
+    ) -> Result<Self, Refused<T>> {
+        Region::register(domain, owner, options, Homeless).map(Self::whole)
     }
 
     /// The value given to [`carve`](Self::carve), if it is an `H`.
     #[inline]
     pub fn home<H: Home>(&self) -> Option<&H> {
-        let home: *const (dyn Any + Send + Sync) = &*self.region.home;
-        // SAFETY: `home_type` is the type in the box; storing it saves `Any`'s virtual call.
-        (self.region.home_type == TypeId::of::<H>()).then(|| unsafe { &*home.cast::<H>() })
+        self.region.home()
     }
 
     /// Its size in bytes.
@@ -139,19 +108,76 @@ impl Block {
         self.size
     }
 
+    /// Divides it at `middle`, or at its end. A pool gets the whole back once both parts are gone.
+    pub(super) fn split(self, middle: usize) -> (Self, Self) {
+        let (start, size, middle) = (self.start, self.size, middle.min(self.size));
+        let whole = match self.home::<Homeless>() {
+            Some(_) => self,
+            None => Self {
+                region: Arc::new(Region::new(
+                    self.keys().clone(),
+                    Buffer::from(self),
+                    Homeless,
+                )),
+                start,
+                size,
+            },
+        };
+        // SAFETY: the parts are disjoint and within the whole, which is not used again.
+        unsafe { (whole.part(0..middle), whole.part(middle..size)) }
+    }
+
+    /// Gives the `T` that was adopted if this is the region's last block, or `None` if it is leaked.
+    pub(super) fn into_owner<T: 'static>(self) -> Result<Option<T>, Self> {
+        if !self.region.is_owned_by::<T>() {
+            return Err(self);
+        }
+        let Self {
+            region,
+            start,
+            size,
+        } = self;
+        Arc::try_unwrap(region)
+            .map(Region::into_owner)
+            .map_err(|region| Self {
+                region,
+                start,
+                size,
+            })
+    }
+
     #[inline]
     pub(super) fn start(&self) -> *mut u8 {
         self.start.as_ptr()
     }
 
     #[inline]
-    pub(super) fn registration(&self) -> &Registration {
-        &self.region.registration
+    pub(super) fn keys(&self) -> &Keys {
+        &self.region.keys
     }
 
     #[inline]
     pub(super) fn go_home(self) {
         (self.region.take_back)(self);
+    }
+
+    fn whole((region, bytes): (Region, NonNull<[u8]>)) -> Self {
+        Self {
+            region: Arc::new(region),
+            start: bytes.cast(),
+            size: bytes.len(),
+        }
+    }
+
+    /// # Safety
+    /// The range must lie within this block, and have no other user.
+    unsafe fn part(&self, range: Range<usize>) -> Self {
+        // SAFETY: the caller keeps the range in bounds.
+        Self {
+            region: self.region.clone(),
+            start: unsafe { self.start.add(range.start) },
+            size: range.len(),
+        }
     }
 }
 

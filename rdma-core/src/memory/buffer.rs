@@ -9,8 +9,9 @@ use std::{fmt, slice};
 use rdma_sys_gen as sys;
 
 use super::block::Homeless;
-use super::{Block, Registration};
-use crate::{Error, ProtectionDomain, Result};
+use super::registration::Keys;
+use super::{Block, Frozen, MemoryOptions};
+use crate::{Error, ProtectionDomain, Refused, Result};
 
 /// Registered bytes with a length and a fixed capacity. Dropping it returns it to its pool.
 ///
@@ -24,9 +25,103 @@ impl Buffer {
     /// Registers an empty buffer that belongs to no pool. Registration is slow: reuse the buffer.
     #[doc(alias = "ibv_reg_mr")]
     pub fn allocate(domain: &ProtectionDomain, capacity: usize) -> Result<Self> {
-        Ok(Block::carve(domain, capacity, 1, Homeless)?
+        Self::allocate_with(domain, capacity, MemoryOptions::empty())
+    }
+
+    /// Like [`allocate`](Self::allocate), with options.
+    pub fn allocate_with(
+        domain: &ProtectionDomain,
+        capacity: usize,
+        options: MemoryOptions,
+    ) -> Result<Self> {
+        Ok(Block::carve_with(domain, capacity, 1, options, Homeless)?
             .swap_remove(0)
             .into())
+    }
+
+    /// Registers the bytes of a `Vec`, a `Box` or a writable mapping where they are. The buffer
+    /// starts full, and [`into_owner`](Self::into_owner) gives `owner` back.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn adopt<T: AsMut<[u8]> + Send + 'static>(
+        domain: &ProtectionDomain,
+        owner: T,
+        options: MemoryOptions,
+    ) -> Result<Self, Refused<T>> {
+        Block::adopt(domain, owner, options).map(|block| Self::holding(block, usize::MAX))
+    }
+
+    /// Deregisters an [adopted](Self::adopt) `T`, and gives it back. A buffer that is something
+    /// else, or whose other [parts](Self::split_at) still live, is returned as it was.
+    #[doc(alias = "ibv_dereg_mr")]
+    pub fn into_owner<T: 'static>(self) -> Result<T, Refused<Option<Self>>> {
+        let len = self.len;
+        match self.into_block().into_owner() {
+            Ok(owner) => owner.ok_or(Refused {
+                error: Error::Quarantined,
+                returned: None,
+            }),
+            Err(block) => Err(Refused {
+                error: Error::InvalidInput(format!(
+                    "the buffer is not the last part of an adopted `{}`",
+                    std::any::type_name::<T>()
+                )),
+                returned: Some(Self::holding(block, len)),
+            }),
+        }
+    }
+
+    /// Divides the capacity, and the bytes in it, into two buffers that can be posted apart. A pool
+    /// gets the memory back when both are gone.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self), Refused<Self>> {
+        if middle > self.capacity() {
+            return Err(Refused {
+                error: self.too_small(middle),
+                returned: self,
+            });
+        }
+        let len = self.len;
+        let (front, back) = self.into_block().split(middle);
+        Ok((
+            Self::holding(front, len),
+            Self::holding(back, len.saturating_sub(middle)),
+        ))
+    }
+
+    /// Makes it read-only, so that many requests can share it.
+    pub fn freeze(self) -> Frozen {
+        Frozen::new(self)
+    }
+
+    /// Has the device fault in the whole capacity of an [on-demand](MemoryOptions::ON_DEMAND)
+    /// buffer now, so that the first transfer need not.
+    #[doc(alias = "ibv_advise_mr")]
+    pub fn prefetch(&self) -> Result<()> {
+        const STEP: usize = 1 << 30;
+        const WAIT_UNTIL_DONE: u32 = 1;
+        let (keys, domain) = (self.keys(), self.domain());
+        if keys.access & sys::IBV_ACCESS_ON_DEMAND == 0 {
+            return Err(Error::InvalidInput(
+                "the buffer is pinned, so there is nothing to prefetch".into(),
+            ));
+        }
+        (0..self.capacity()).step_by(STEP).try_for_each(|offset| {
+            let mut range = sys::ibv_sge {
+                addr: (self.start().addr() + offset) as u64,
+                length: STEP.min(self.capacity() - offset) as u32,
+                lkey: keys.local,
+            };
+            // SAFETY: the range is within the region, and advice changes no byte.
+            let advised = unsafe {
+                sys::ibv_advise_mr(
+                    domain.as_raw(),
+                    sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE,
+                    WAIT_UNTIL_DONE,
+                    &mut range,
+                    1,
+                )
+            };
+            domain.context().check("ibv_advise_mr", Ok(advised))
+        })
     }
 
     /// The most bytes that it can hold.
@@ -38,7 +133,7 @@ impl Buffer {
     /// The domain whose queue pairs can use it.
     #[inline]
     pub fn domain(&self) -> &ProtectionDomain {
-        self.registration().domain()
+        &self.keys().domain
     }
 
     /// Makes it empty.
@@ -79,43 +174,46 @@ impl Buffer {
 
     /// The raw region that it is part of, valid while the buffer lives.
     pub fn as_raw(&self) -> *mut sys::ibv_mr {
-        self.registration().as_raw()
+        self.keys().raw.as_ptr()
     }
 
     #[cold]
-    pub(crate) fn too_small(&self, needed: usize) -> Error {
+    fn too_small(&self, needed: usize) -> Error {
         Error::InvalidInput(format!(
             "{needed} bytes do not fit in a buffer of {}",
             self.capacity()
         ))
     }
 
+    /// Sets the length that a device reported, which is not trusted to fit, and gives it.
     #[inline]
-    pub(crate) fn check_domain(&self, domain: &ProtectionDomain) -> Result<()> {
-        if self.domain() == domain {
-            return Ok(());
-        }
-        std::hint::cold_path();
-        Err(Error::InvalidInput(
-            "the buffer belongs to another protection domain".into(),
-        ))
-    }
-
-    /// Sets the length that a device reported, which is not trusted to fit.
-    #[inline]
-    pub(crate) fn set_filled(&mut self, len: u32) {
-        self.len = self.capacity().min(len as usize);
+    pub(super) fn set_filled(&mut self, len: usize) -> usize {
+        self.len = self.capacity().min(len);
+        self.len
     }
 
     /// The first byte, by a pointer that no reference was made from.
     #[inline]
-    pub(crate) fn start(&self) -> *mut u8 {
+    pub(super) fn start(&self) -> *mut u8 {
         self.block.start()
     }
 
     #[inline]
-    pub(crate) fn registration(&self) -> &Registration {
-        self.block.registration()
+    pub(super) fn keys(&self) -> &Keys {
+        self.block.keys()
+    }
+
+    /// The length is cut to the block's size.
+    fn holding(block: Block, len: usize) -> Self {
+        Self {
+            len: len.min(block.size()),
+            block: ManuallyDrop::new(block),
+        }
+    }
+
+    fn into_block(self) -> Block {
+        // SAFETY: `Drop` does not run, so the block is taken once.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).block) }
     }
 }
 

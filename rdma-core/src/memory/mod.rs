@@ -2,9 +2,25 @@
 
 mod block;
 mod buffer;
+mod device_buffer;
+mod frozen;
+mod operand;
+mod region;
 mod registration;
 
 pub use block::{Block, Home};
 pub use buffer::Buffer;
+pub use device_buffer::DeviceBuffer;
+pub use frozen::Frozen;
+pub use operand::Memory;
+pub(crate) use operand::{Segment, Usage};
 pub(crate) use registration::Registration;
-pub use registration::registered_bytes;
+pub use registration::{MemoryOptions, registered_bytes};
+
+use std::ops::Range;
+
+/// The part `inner` of `outer`, where `inner` counts from the start of `outer`.
+fn subrange(outer: &Range<usize>, inner: Range<usize>) -> Option<Range<usize>> {
+    (inner.start <= inner.end && inner.end <= outer.len())
+        .then(|| outer.start + inner.start..outer.start + inner.end)
+}

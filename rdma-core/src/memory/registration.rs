@@ -5,7 +5,7 @@
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rdma_sys_gen as sys;
+use rdma_sys_gen::{self as sys, MissingSymbol};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
@@ -13,92 +13,165 @@ use crate::{Error, ProtectionDomain, Result};
 
 static REGISTERED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
-/// The bytes that this library has registered in this process, on all devices. They count against
+/// The host memory that this library has pinned in this process, on all devices. It counts against
 /// the locked-memory limit, as do the devices' own queues.
 pub fn registered_bytes() -> usize {
     REGISTERED_BYTES.load(Ordering::Relaxed)
 }
 
+bitflags::bitflags! {
+    /// How memory is registered.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct MemoryOptions: u32 {
+        /// Lets writes land out of order, which is faster on some hosts. A completion still makes
+        /// all earlier data visible. A kernel that lacks it ignores it.
+        const RELAXED_ORDERING = sys::IBV_ACCESS_RELAXED_ORDERING;
+        /// Pins nothing: the device takes page faults instead.
+        #[doc(alias = "ODP")]
+        const ON_DEMAND = sys::IBV_ACCESS_ON_DEMAND;
+    }
+}
+
+impl MemoryOptions {
+    /// The flags for host memory that no peer can reach without a grant.
+    pub(super) fn local_access(self, domain: &ProtectionDomain) -> Result<sys::ibv_access_flags> {
+        let limits = domain.device().limits();
+        let on_demand = self.contains(Self::ON_DEMAND);
+        if on_demand && !limits.on_demand_paging {
+            return Err(domain.context().unsupported("on-demand paging"));
+        }
+        let bindable = (limits.memory_windows || limits.domain_windows) && !on_demand;
+        Ok(self.intersection(Self::all()).bits()
+            | sys::IBV_ACCESS_LOCAL_WRITE
+            | if bindable { sys::IBV_ACCESS_MW_BIND } else { 0 })
+    }
+}
+
+/// What a request needs to know of a region. It does not keep the region alive.
+#[derive(Clone, Debug)]
+pub(crate) struct Keys {
+    pub(crate) raw: NonNull<sys::ibv_mr>,
+    pub(crate) domain: ProtectionDomain,
+    pub(crate) local: u32,
+    pub(crate) remote: u32,
+    pub(crate) access: sys::ibv_access_flags,
+}
+
+// SAFETY: verbs may be called on a region from any thread.
+unsafe impl Send for Keys {}
+// SAFETY: the fields never change.
+unsafe impl Sync for Keys {}
+
 /// A registered range. It does not own the memory, and has no `Drop`: the owner of the memory
 /// calls [`deregister`](Self::deregister), because the answer decides the memory's fate.
 #[derive(Debug)]
 pub(crate) struct Registration {
-    raw: NonNull<sys::ibv_mr>,
-    domain: ProtectionDomain,
-    length: usize,
-    local_key: u32,
-    remote_key: u32,
+    keys: Keys,
+    pinned: usize,
 }
-
-// SAFETY: verbs may be called on a region from any thread.
-unsafe impl Send for Registration {}
-// SAFETY: shared access only reads fields that never change.
-unsafe impl Sync for Registration {}
 
 impl Registration {
     /// # Safety
-    /// The range must stay mapped until `deregister` returns true. With remote rights in `access`,
-    /// no reference to its bytes may exist until then.
-    pub(crate) unsafe fn new(
+    /// The range must stay mapped until `deregister` returns true. With remote write rights in
+    /// `access`, no reference to its bytes may exist until then.
+    pub(crate) unsafe fn of_range(
         domain: &ProtectionDomain,
         start: *mut u8,
         length: usize,
         access: sys::ibv_access_flags,
     ) -> Result<Self> {
-        let context = domain.context();
-        // SAFETY: the domain is live, and the caller vouches for the range.
-        let registered = unsafe {
-            context
-                .verbs()
-                .reg_mr(domain.as_raw(), start.cast(), length, access)
+        let pinned = if access & sys::IBV_ACCESS_ON_DEMAND == 0 {
+            length
+        } else {
+            0
         };
-        let raw = context
-            .created("ibv_reg_mr", registered)
-            .map_err(|error| explain(error, length))?;
-        REGISTERED_BYTES.fetch_add(length, Ordering::Relaxed);
+        // SAFETY: the domain is live, and the caller vouches for the range.
+        unsafe {
+            let registered =
+                domain
+                    .context()
+                    .verbs()
+                    .reg_mr(domain.as_raw(), start.cast(), length, access);
+            Self::from_result(domain, "ibv_reg_mr", registered, access, pinned)
+        }
+    }
+
+    /// # Safety
+    /// `registered` must be what `verb` has just returned for `domain`.
+    pub(super) unsafe fn from_result(
+        domain: &ProtectionDomain,
+        verb: &'static str,
+        registered: Result<*mut sys::ibv_mr, MissingSymbol>,
+        access: sys::ibv_access_flags,
+        pinned: usize,
+    ) -> Result<Self> {
+        let raw = domain
+            .context()
+            .created(verb, registered)
+            .map_err(|error| explain(error, pinned))?;
+        REGISTERED_BYTES.fetch_add(pinned, Ordering::Relaxed);
         // SAFETY: the region was just created.
-        let (local_key, remote_key) = unsafe { ((*raw.as_ptr()).lkey, (*raw.as_ptr()).rkey) };
+        let (local, remote) = unsafe { ((*raw.as_ptr()).lkey, (*raw.as_ptr()).rkey) };
         Ok(Self {
-            raw,
-            domain: domain.clone(),
-            length,
-            local_key,
-            remote_key,
+            keys: Keys {
+                raw,
+                domain: domain.clone(),
+                local,
+                remote,
+                access,
+            },
+            pinned,
         })
     }
 
     /// Tells whether the device has let go of the range. If not, the caller must leak the memory.
     #[must_use]
     pub(crate) fn deregister(self) -> bool {
-        let context = self.domain.context();
+        let context = self.keys.domain.context();
         // SAFETY: the region is live, and `self` is consumed.
         let done = context.destroyed("ibv_dereg_mr", unsafe {
-            context.verbs().ibv_dereg_mr(self.as_raw())
+            context.verbs().ibv_dereg_mr(self.keys.raw.as_ptr())
         });
         if done {
-            REGISTERED_BYTES.fetch_sub(self.length, Ordering::Relaxed);
+            REGISTERED_BYTES.fetch_sub(self.pinned, Ordering::Relaxed);
         } else {
-            std::mem::forget(self.domain);
+            std::mem::forget(self.keys);
         }
         done
     }
 
-    pub(crate) fn as_raw(&self) -> *mut sys::ibv_mr {
-        self.raw.as_ptr()
-    }
-
     #[inline]
-    pub(crate) fn domain(&self) -> &ProtectionDomain {
-        &self.domain
+    pub(crate) fn keys(&self) -> &Keys {
+        &self.keys
+    }
+}
+
+/// A registration and what owns its memory, which is dropped only once the device has let go.
+pub(super) struct Registered<T>(Option<(Registration, T)>);
+
+impl<T> Registered<T> {
+    pub(super) fn new(registration: Registration, owner: T) -> Self {
+        Self(Some((registration, owner)))
     }
 
-    #[inline]
-    pub(crate) fn local_key(&self) -> u32 {
-        self.local_key
+    pub(super) fn owner(&self) -> Option<&T> {
+        self.0.as_ref().map(|(_, owner)| owner)
     }
 
-    pub(crate) fn remote_key(&self) -> u32 {
-        self.remote_key
+    /// Deregisters, and gives the owner unless it had to be leaked.
+    pub(super) fn release(&mut self) -> Option<T> {
+        let (registration, owner) = self.0.take()?;
+        if registration.deregister() {
+            return Some(owner);
+        }
+        std::mem::forget(owner);
+        None
+    }
+}
+
+impl<T> Drop for Registered<T> {
+    fn drop(&mut self) {
+        self.release();
     }
 }
 
@@ -109,10 +182,11 @@ fn explain(error: Error, requested: usize) -> Error {
         .and_then(|limit| usize::try_from(limit).ok());
     match (error, limit) {
         (Error::Verb { device, cause, .. }, Some(limit))
-            if matches!(
-                Errno::from_io_error(&cause),
-                Some(Errno::NOMEM | Errno::PERM)
-            ) =>
+            if requested > 0
+                && matches!(
+                    Errno::from_io_error(&cause),
+                    Some(Errno::NOMEM | Errno::PERM)
+                ) =>
         {
             Error::LockedMemory {
                 device,

@@ -1,38 +1,62 @@
-//! The queue pairs of one completion queue: whose slots a device's entry retires.
+//! The work queues of one completion queue: whose slots a device's entry retires.
 
-use std::collections::VecDeque;
+use std::any::Any;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::ring::Consumer;
-use super::slot::{Kind, Slot, WorkId};
+use rdma_sys_gen as sys;
+
+use super::raw_completion_queue::{Entry, RawCompletionQueue};
+use super::ring::{Consumer, Sequence, ring};
+use super::slot::{Kind, Slot, Slots, WorkId};
 use super::{Completion, Operation, Status};
+use crate::error::invalid;
 use crate::grant::Windows;
 use crate::{Error, Result};
 
-/// The parts of an `ibv_wc` that matter.
-#[derive(Clone, Copy)]
-pub(super) struct Entry {
-    pub(super) id: WorkId,
-    pub(super) result: Result<(), Status>,
-    pub(super) received: u32,
-    pub(super) immediate: Option<u32>,
+/// The queue pair, or the shared receive queue, that a work queue is part of.
+#[derive(Clone)]
+pub(super) struct Owner {
+    pub(super) user_data: u64,
+    /// `None` for a shared receive queue.
+    pub(super) number: Option<u32>,
+    pub(super) datagrams: bool,
+    pub(super) windows: Option<Arc<Windows>>,
 }
 
-/// A completion queue's side of one queue pair.
-pub(super) struct Attachment {
-    pub(super) id: WorkId,
-    pub(super) user_data: u64,
-    pub(super) sends: Consumer<Slot>,
-    pub(super) receives: Consumer<Slot>,
-    pub(super) windows: Arc<Windows>,
-    /// Set once the device has destroyed the queue pair.
-    pub(super) destroyed: Arc<AtomicBool>,
-    pub(super) reserved: u32,
+/// A work queue's hold on its slots and on its room. Forgetting it keeps both for good.
+pub(super) struct Tenancy {
+    ended: Arc<AtomicBool>,
+    completions: Arc<RawCompletionQueue>,
+    _slots: Arc<dyn Any + Send + Sync>,
+}
+
+impl Tenancy {
+    /// Call it once nothing more is posted, and the device can no longer touch what was.
+    pub(super) fn end(self) {
+        self.ended.store(true, Ordering::Release);
+        self.completions
+            .needs_tidying
+            .store(true, Ordering::Release);
+    }
+}
+
+struct Attachment {
+    id: WorkId,
+    owner: Owner,
+    slots: Consumer<Slot>,
+    /// Receives of a shared queue that later ones have overtaken. They still take up room.
+    overtaken: Vec<(Sequence, Slot)>,
+    ended: Arc<AtomicBool>,
+    reserved: u32,
 }
 
 pub(super) struct Attachments {
     by_queue: Vec<Option<Attachment>>,
+    vacant: Vec<usize>,
+    /// The work queue that was attached last for each queue pair's number.
+    by_number: HashMap<u32, usize>,
     generation: u16,
     unreserved: u32,
 }
@@ -41,151 +65,251 @@ impl Attachments {
     pub(super) fn new(capacity: u32) -> Self {
         Self {
             by_queue: Vec::new(),
+            vacant: Vec::new(),
+            by_number: HashMap::new(),
             generation: 0,
             unreserved: capacity,
         }
     }
 
-    /// The id for a queue pair that can have `needed` requests flushed at once, if they fit.
-    pub(super) fn vacancy(&self, needed: u32) -> Result<WorkId> {
-        if needed > self.unreserved {
+    /// Reserves room for all `depth` requests of a work queue to be flushed at once.
+    pub(super) fn attach(
+        &mut self,
+        completions: &Arc<RawCompletionQueue>,
+        owner: Owner,
+        depth: u32,
+    ) -> Result<(Slots, Tenancy)> {
+        if depth > self.unreserved {
             return Err(Error::CompletionQueueFull {
-                needed,
+                needed: depth,
                 free: self.unreserved,
             });
         }
-        let queue = self
-            .by_queue
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or(self.by_queue.len());
-        let queue = queue.try_into().map_err(|_| {
-            Error::InvalidInput("a completion queue serves at most 65,536 queue pairs".into())
-        })?;
-        Ok(WorkId::new(queue, self.generation))
-    }
-
-    /// Fills the place that [`vacancy`](Self::vacancy) just gave.
-    pub(super) fn insert(&mut self, attachment: Attachment) {
-        let queue = usize::from(attachment.id.queue());
+        let queue = self.vacant.pop().unwrap_or(self.by_queue.len());
+        if queue == WorkId::MAX_QUEUES {
+            return Err(invalid!(
+                "a completion queue serves at most {} work queues",
+                WorkId::MAX_QUEUES
+            ));
+        }
         if queue == self.by_queue.len() {
             self.by_queue.push(None);
         }
         self.generation = self.generation.wrapping_add(1);
-        self.unreserved -= attachment.reserved;
-        self.by_queue[queue] = Some(attachment);
+        self.unreserved -= depth;
+        self.by_number
+            .extend(owner.number.map(|number| (number, queue)));
+        let (id, ended, (producer, slots)) = (
+            WorkId::new(queue, self.generation),
+            Arc::<AtomicBool>::default(),
+            ring(depth),
+        );
+        let tenancy = Tenancy {
+            ended: ended.clone(),
+            completions: completions.clone(),
+            _slots: producer.keep_items(),
+        };
+        self.by_queue[queue] = Some(Attachment {
+            id,
+            owner,
+            slots,
+            overtaken: Vec::new(),
+            ended,
+            reserved: depth,
+        });
+        Ok((Slots { ring: producer, id }, tenancy))
     }
 
     /// Retires the oldest request that `entry` proves finished, and tells whether that used the
-    /// entry up. One entry also stands for every unsignaled request before its own.
-    #[inline]
-    pub(super) fn retire(&mut self, entry: Entry) -> (Option<Completion>, bool) {
-        let owner = self
-            .by_queue
-            .get_mut(usize::from(entry.id.queue()))
-            .and_then(Option::as_mut);
-        let Some(owner) = owner.filter(|owner| owner.id == entry.id.owner()) else {
+    /// entry up. One entry also stands for every unsignaled send before its own.
+    #[inline(always)]
+    pub(super) fn retire(&mut self, entry: &Entry) -> (Option<Completion>, bool) {
+        let id = WorkId(entry.raw.wr_id);
+        let queue = self.by_queue.get_mut(id.queue()).and_then(Option::as_mut);
+        let Some(queue) = queue.filter(|queue| queue.id == id.first()) else {
             return (None, true);
         };
-        let ring = if entry.id.is_receive() {
-            &mut owner.receives
-        } else {
-            &mut owner.sends
+        if queue.owner.number.is_none() {
+            return (self.retire_shared(id, entry), true);
+        }
+        let Some(position) = queue.slots.position(id.sequence()) else {
+            return (None, true);
         };
-        let (entry, used_up) = match ring.position(entry.id.sequence()) {
-            Some(0) => (entry, true),
-            Some(_) if !entry.id.is_receive() => (
-                Entry {
-                    result: Ok(()),
-                    ..entry
-                },
-                false,
-            ),
-            _ => return (None, true),
+        let Some(slot) = queue.slots.pop() else {
+            return (None, true);
+        };
+        let own = position == 0;
+        // Receives end one by one, so one that was skipped is not known to have succeeded.
+        let result = match slot.kind {
+            _ if own => Status::check(entry.raw.status),
+            Kind::Receive => Err(Status::Flushed),
+            _ => Ok(()),
         };
         (
-            ring.pop().and_then(|slot| owner.complete(slot, entry)),
-            used_up,
+            queue.owner.complete(slot, result, own.then_some(entry)),
+            own,
         )
     }
 
-    /// The queues whose queue pairs the device has destroyed.
-    pub(super) fn destroyed(&self) -> Vec<u16> {
-        let destroyed = self
+    /// A shared queue's receives end in any order, and belong to the queue pair that took them.
+    fn retire_shared(&mut self, id: WorkId, entry: &Entry) -> Option<Completion> {
+        let slot = self.by_queue[id.queue()]
+            .as_mut()?
+            .take_out_of_order(id.sequence())?;
+        let queue = self
+            .by_number
+            .get(&entry.raw.qp_num)
+            .copied()
+            .unwrap_or(id.queue());
+        self.by_queue[queue].as_ref()?.owner.complete(
+            slot,
+            Status::check(entry.raw.status),
+            Some(entry),
+        )
+    }
+
+    /// The work queues whose tenancies have ended.
+    pub(super) fn ended(&self) -> Vec<usize> {
+        let ended = self
             .by_queue
             .iter()
             .flatten()
-            .filter(|owner| owner.destroyed.load(Ordering::Acquire));
-        destroyed.map(|owner| owner.id.queue()).collect()
+            .filter(|queue| queue.ended.load(Ordering::Acquire));
+        ended.map(|queue| queue.id.queue()).collect()
     }
 
-    /// Frees a destroyed queue pair's room, and ends the requests whose entries the device purged.
-    pub(super) fn remove(&mut self, queue: u16, completions: &mut VecDeque<Completion>) {
-        let Some(mut owner) = self.by_queue[usize::from(queue)].take() else {
+    /// Frees a work queue's room, and ends the requests whose entries the device purged.
+    pub(super) fn remove(&mut self, queue: usize, completions: &mut VecDeque<Completion>) {
+        let Some(Attachment {
+            owner,
+            mut slots,
+            overtaken,
+            reserved,
+            ..
+        }) = self.by_queue[queue].take()
+        else {
             return;
         };
-        self.unreserved += owner.reserved;
-        let flushed = Entry {
-            id: owner.id,
-            result: Err(Status::Flushed),
-            received: 0,
-            immediate: None,
-        };
-        while let Some(slot) = owner.sends.pop().or_else(|| owner.receives.pop()) {
-            // These are unsignaled or silent when they succeed, so nothing says that they failed.
-            let silent = matches!(slot.kind, Kind::InlineSend | Kind::Bind(_) | Kind::Marker);
-            completions.extend(owner.complete(slot, flushed).filter(|_| !silent));
+        self.unreserved += reserved;
+        self.vacant.push(queue);
+        if let Some(number) = owner
+            .number
+            .filter(|number| self.by_number.get(number) == Some(&queue))
+        {
+            self.by_number.remove(&number);
+        }
+        for slot in overtaken
+            .into_iter()
+            .map(|(_, slot)| slot)
+            .chain(std::iter::from_fn(|| slots.pop()))
+        {
+            // These are silent when they succeed, so nothing says that they failed.
+            let silent = matches!(slot.kind, Kind::Silent(_) | Kind::Bind(_));
+            completions.extend(
+                owner
+                    .complete(slot, Err(Status::Flushed), None)
+                    .filter(|_| !silent),
+            );
         }
     }
 }
 
 impl Attachment {
-    #[inline]
-    fn complete(&self, slot: Slot, entry: Entry) -> Option<Completion> {
-        let Slot {
-            mut buffer,
-            tag,
-            kind,
-        } = slot;
-        let Entry {
-            result,
-            received,
-            immediate,
-            ..
-        } = entry;
-        let mut fill = |length: u32| {
-            if let Some(buffer) = &mut buffer {
-                buffer.set_filled(if result.is_ok() { length } else { 0 });
+    fn take_out_of_order(&mut self, sequence: Sequence) -> Option<Slot> {
+        let slot = match self.slots.position(sequence) {
+            Some(position) => {
+                for behind in (1..=position).rev() {
+                    self.overtaken.push((
+                        sequence.wrapping_sub(behind),
+                        self.slots.pop_keeping_room()?,
+                    ));
+                }
+                self.slots.pop_keeping_room()?
+            }
+            None => {
+                self.overtaken
+                    .swap_remove(
+                        self.overtaken
+                            .iter()
+                            .position(|(own, _)| *own == sequence)?,
+                    )
+                    .1
             }
         };
-        let operation = match kind {
-            Kind::Receive => {
-                fill(received);
-                Operation::Receive
-            }
-            Kind::InlineSend | Kind::Marker if result.is_ok() => return None,
-            Kind::Send | Kind::InlineSend => Operation::Send,
-            Kind::Write | Kind::Marker => Operation::Write,
-            Kind::Read { length } => {
-                fill(length);
-                Operation::Read
+        self.slots.free_room();
+        Some(slot)
+    }
+}
+
+impl Owner {
+    /// `entry` is the request's own, if it had one.
+    #[inline(always)]
+    fn complete(
+        &self,
+        slot: Slot,
+        result: Result<(), Status>,
+        entry: Option<&Entry>,
+    ) -> Option<Completion> {
+        let Slot {
+            memory, tag, kind, ..
+        } = slot;
+        let completion = |operation, memory| {
+            Completion::new(
+                self.user_data,
+                tag,
+                operation,
+                result,
+                memory,
+                entry.and_then(|entry| entry.timestamp),
+            )
+        };
+        Some(match kind {
+            Kind::Receive => self.received(
+                completion(Operation::Receive, memory),
+                entry.filter(|_| result.is_ok()),
+            ),
+            Kind::Silent(_) if result.is_ok() => return None,
+            Kind::Outgoing(operation) | Kind::Silent(operation) => completion(operation, memory),
+            Kind::Fetching {
+                operation,
+                skip,
+                length,
+            } => {
+                completion(operation, memory).filled(skip, if result.is_ok() { length } else { 0 })
             }
             Kind::Bind(window) => {
-                drop(self.windows.bind_ended(window));
-                result.err().map(|_| Operation::Grant)?
+                drop(self.windows.as_ref()?.bind_ended(window));
+                result.err().map(|_| completion(Operation::Grant, None))?
             }
-            Kind::Invalidate(window) => {
-                buffer = self.windows.invalidate_ended(window, result.is_ok());
-                Operation::Revoke
-            }
-        };
-        Some(Completion {
-            user_data: self.user_data,
-            tag,
-            operation,
-            result,
-            buffer,
-            immediate,
+            Kind::Invalidate(window) => completion(
+                Operation::Revoke,
+                self.windows
+                    .as_ref()?
+                    .invalidate_ended(window, result.is_ok()),
+            ),
         })
+    }
+
+    /// `entry` is there if the receive succeeded.
+    #[inline(always)]
+    fn received(&self, completion: Completion, entry: Option<&Entry>) -> Completion {
+        let Some(entry) = entry else {
+            return completion.filled(0, 0);
+        };
+        // A write with an immediate uses up a receive, but puts nothing in its memory.
+        let mut completion = match entry.raw.opcode {
+            sys::IBV_WC_RECV_RDMA_WITH_IMM => Completion {
+                operation: Operation::PeerWrite,
+                length: entry.raw.byte_len,
+                ..completion.filled(0, 0)
+            },
+            _ => completion.filled(0, entry.raw.byte_len),
+        };
+        (completion.immediate, completion.invalidated) = (entry.immediate(), entry.invalidated());
+        completion.sender = self.datagrams.then(|| entry.sender());
+        if let (Some(key), Some(windows)) = (completion.invalidated, &self.windows) {
+            windows.invalidated_by_peer(key);
+        }
+        completion
     }
 }

@@ -3,57 +3,73 @@
 #![allow(unsafe_code, reason = "ties inline bytes to a lifetime")]
 
 use std::fmt;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 
 use super::Work;
 use super::send_queue::SendQueue;
-use crate::{Buffer, Refused, Result};
+use super::transport::{Rc, Transport};
+use crate::{Memory, Refused, Result};
 
 /// Requests that reach the device in one call, with as few completion entries as possible.
 ///
 /// Dropping it submits it too, but loses the error.
 #[must_use = "a batch should be submitted"]
-pub struct Batch<'a> {
-    queue: &'a mut SendQueue,
+pub struct Batch<'a, T: Transport = Rc> {
+    queue: Option<&'a mut SendQueue>,
+    transport: PhantomData<T>,
 }
 
-impl<'a> Batch<'a> {
+impl<'a, T: Transport> Batch<'a, T> {
     #[inline]
-    pub(super) fn new(queue: &'a mut SendQueue) -> Self {
-        Self { queue }
+    pub(super) fn new(queue: Option<&'a mut SendQueue>) -> Self {
+        Self {
+            queue,
+            transport: PhantomData,
+        }
     }
 
     /// How many more requests fit.
     #[inline]
     pub fn room(&self) -> u32 {
-        self.queue.room()
+        self.queue.as_deref().map_or(0, SendQueue::room)
     }
 
     /// Adds a request. A refusal leaves the rest of the batch as it was.
-    #[inline]
-    pub fn push(&mut self, work: Work<'a>) -> Result<(), Refused<Option<Buffer>>> {
-        // SAFETY: inline bytes outlive the batch, which submits by the time it is dropped. If it
-        // is forgotten instead, `QueuePair::sends` discards what it staged.
-        unsafe { self.queue.stage(work) }
+    #[inline(always)]
+    pub fn push(&mut self, work: Work<'a, T>) -> Result<(), Refused<Option<Memory>>> {
+        match &mut self.queue {
+            // SAFETY: inline bytes outlive the batch, which submits by the time it is dropped. If
+            // it is forgotten instead, the next use of the queue discards what it staged.
+            Some(queue) => unsafe { queue.stage(work) },
+            None => Err(Refused {
+                error: SendQueue::missing(),
+                returned: work.memory,
+            }),
+        }
     }
 
     /// Posts the requests. If the device stops midway, those before that point complete as usual
-    /// and the buffers of the others are returned, in order.
+    /// and the memory of the others is returned, in order.
     #[inline]
     #[doc(alias = "ibv_post_send")]
-    pub fn submit(self) -> Result<(), Refused<Vec<Buffer>>> {
-        std::mem::ManuallyDrop::new(self).queue.submit()
+    pub fn submit(self) -> Result<(), Refused<Vec<Memory>>> {
+        ManuallyDrop::new(self)
+            .queue
+            .as_deref_mut()
+            .map_or(Ok(()), SendQueue::submit)
     }
 }
 
-impl Drop for Batch<'_> {
+impl<T: Transport> Drop for Batch<'_, T> {
     fn drop(&mut self) {
-        if let Err(refused) = self.queue.submit() {
+        if let Some(Err(refused)) = self.queue.as_deref_mut().map(SendQueue::submit) {
             tracing::warn!(error = %refused.error, "a dropped batch was not posted in full");
         }
     }
 }
 
-impl fmt::Debug for Batch<'_> {
+impl<T: Transport> fmt::Debug for Batch<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batch").field("room", &self.room()).finish()
     }

@@ -1,19 +1,33 @@
 //! The settings of a queue pair.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::transition::Retry;
-use crate::{CompletionQueue, Error, Limits, Mtu, ProtectionDomain, QueuePair, Result};
+use rdma_sys_gen as sys;
+
+use super::shared_receive_queue::RawSharedQueue;
+use super::transport::Transport;
+use crate::error::invalid;
+use crate::grant::WindowKind;
+use crate::{
+    CompletionQueue, Device, Limits, Mtu, ProtectionDomain, QueuePair, Result, SharedReceiveQueue,
+};
 
 /// Configures a [`QueuePair`]. The defaults suit any device.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QueuePairBuilder {
     pub(super) send_depth: u32,
-    pub(super) receive_depth: u32,
+    receive_depth: u32,
+    pub(super) shared_receives: Option<Arc<RawSharedQueue>>,
+    pub(super) max_segments: u32,
     pub(super) max_inline: u32,
     pub(super) mtu: Mtu,
-    pub(super) retry: Retry,
+    pub(super) ack_timeout: Duration,
+    pub(super) receiver_not_ready_retries: u8,
+    pub(super) service_level: u8,
+    pub(super) traffic_class: u8,
+    pub(super) queue_key: u32,
     memory_windows: bool,
     trust_windows: bool,
     pub(super) user_data: u64,
@@ -24,12 +38,15 @@ impl Default for QueuePairBuilder {
         Self {
             send_depth: 64,
             receive_depth: 64,
+            shared_receives: None,
+            max_segments: 1,
             max_inline: 128,
             mtu: Mtu::Bytes4096,
-            retry: Retry {
-                ack_timeout: Duration::from_millis(250),
-                receiver_not_ready: 7,
-            },
+            ack_timeout: Duration::from_millis(250),
+            receiver_not_ready_retries: 7,
+            service_level: 0,
+            traffic_class: 0,
+            queue_key: 0x1111_1111,
             memory_windows: true,
             trust_windows: false,
             user_data: 0,
@@ -51,6 +68,46 @@ impl QueuePairBuilder {
         }
     }
 
+    /// Takes receives from `queue` instead of having its own. Dropping the queue pair then blocks
+    /// until the device has let go of the queue, for 100 ms at most.
+    pub fn shared_receives(self, queue: &SharedReceiveQueue) -> Self {
+        Self {
+            shared_receives: Some(queue.raw().clone()),
+            ..self
+        }
+    }
+
+    /// The longest scatter/gather list; 1 by default.
+    #[doc(alias = "max_send_sge", alias = "max_recv_sge")]
+    pub fn max_segments(self, max_segments: u32) -> Self {
+        Self {
+            max_segments,
+            ..self
+        }
+    }
+
+    /// The InfiniBand service level or Ethernet priority of its packets; 0 by default.
+    pub fn service_level(self, service_level: u8) -> Self {
+        Self {
+            service_level,
+            ..self
+        }
+    }
+
+    /// The IP traffic class of its packets, whose upper six bits are the DSCP; 0 by default.
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self {
+            traffic_class,
+            ..self
+        }
+    }
+
+    /// The key that datagrams must carry to reach it; `0x1111_1111` by default.
+    #[doc(alias = "qkey")]
+    pub fn queue_key(self, queue_key: u32) -> Self {
+        Self { queue_key, ..self }
+    }
+
     /// The inline size to ask for; 128 by default. The device may give less, or more.
     pub fn max_inline(self, max_inline: u32) -> Self {
         Self { max_inline, ..self }
@@ -64,7 +121,7 @@ impl QueuePairBuilder {
     /// How long to wait for an acknowledgement; 250 ms by default. It is rounded up to the
     /// device's next step, and the connection fails after seven such waits in a row.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
-        self.retry.ack_timeout = timeout;
+        self.ack_timeout = timeout;
         self
     }
 
@@ -72,7 +129,7 @@ impl QueuePairBuilder {
     /// no limit.
     #[doc(alias = "rnr_retry")]
     pub fn receiver_not_ready_retries(mut self, retries: u8) -> Self {
-        self.retry.receiver_not_ready = retries;
+        self.receiver_not_ready_retries = retries;
         self
     }
 
@@ -96,44 +153,113 @@ impl QueuePairBuilder {
         }
     }
 
-    pub(super) fn uses_windows(&self, limits: &Limits) -> bool {
-        self.memory_windows
-            && limits.memory_windows
-            && (limits.windows_are_bounded || self.trust_windows)
-    }
-
     /// The number that its completions carry, to tell queue pairs apart; 0 by default.
     pub fn user_data(self, user_data: u64) -> Self {
         Self { user_data, ..self }
     }
 
-    /// Creates the queue pair, ready for receives and for [`connect`](QueuePair::connect).
+    /// Creates a reliable queue pair, ready for receives and for [`connect`](QueuePair::connect).
     #[doc(alias = "ibv_create_qp")]
     pub fn build(
         &self,
         domain: &ProtectionDomain,
         completions: &mut CompletionQueue,
     ) -> Result<QueuePair> {
-        let device = domain.device();
-        let most = device.limits().max_queue_depth;
-        let problem = if device.as_raw() != completions.device().as_raw() {
-            "the domain and the completion queue come from different `Device::open` calls".into()
-        } else if let Some(depth) = [self.send_depth, self.receive_depth]
-            .into_iter()
-            .find(|depth| !(1..=most).contains(depth))
-        {
-            format!(
-                "a work queue on {} is 1 to {most} deep, not {depth}",
-                device.name()
-            )
-        } else if self.retry.receiver_not_ready > 7 {
-            format!(
-                "receiver-not-ready retries are 0 to 7, not {}",
-                self.retry.receiver_not_ready
-            )
+        self.build_as(domain, completions, None)
+    }
+
+    /// Creates a queue pair of any [transport](crate::transport), whose receives may end on a
+    /// completion queue of their own. One for datagrams is ready to send at once.
+    pub fn build_as<T: Transport>(
+        &self,
+        domain: &ProtectionDomain,
+        completions: &mut CompletionQueue,
+        receive_completions: Option<&mut CompletionQueue>,
+    ) -> Result<QueuePair<T>> {
+        QueuePair::create(self, domain, completions, receive_completions)
+    }
+
+    pub(super) fn own_receive_depth(&self) -> u32 {
+        if self.shared_receives.is_some() {
+            0
         } else {
-            return QueuePair::create(self, domain, completions);
+            self.receive_depth
+        }
+    }
+
+    pub(super) fn uses_windows(&self, kind: WindowKind, limits: &Limits) -> bool {
+        let present = if kind == WindowKind::Domain {
+            limits.domain_windows
+        } else {
+            limits.memory_windows
         };
-        Err(Error::InvalidInput(problem))
+        self.memory_windows && present && (limits.windows_are_bounded || self.trust_windows)
+    }
+
+    pub(super) fn check(
+        &self,
+        transport: sys::ibv_qp_type,
+        domain: &ProtectionDomain,
+        sends: &CompletionQueue,
+        receives: &CompletionQueue,
+    ) -> Result<()> {
+        let (device, limits) = (domain.device(), domain.device().limits());
+        check_range(
+            device,
+            "`send_depth`",
+            self.send_depth,
+            limits.max_queue_depth,
+        )?;
+        check_range(
+            device,
+            "`receive_depth`",
+            self.receive_depth,
+            limits.max_queue_depth,
+        )?;
+        check_range(
+            device,
+            "`max_segments`",
+            self.max_segments,
+            limits.max_segments,
+        )?;
+        if [sends, receives]
+            .iter()
+            .any(|queue| queue.device().as_raw() != device.as_raw())
+        {
+            return Err(invalid!(
+                "the domain and the completion queue come from different `Device::open` calls"
+            ));
+        }
+        if self.receiver_not_ready_retries > 7 {
+            return Err(invalid!(
+                "receiver-not-ready retries are 0 to 7, not {}",
+                self.receiver_not_ready_retries
+            ));
+        }
+        match &self.shared_receives {
+            Some(_) if transport == sys::IBV_QPT_UC => Err(device
+                .context()
+                .unsupported("shared receive queues on unreliable connections")),
+            Some(shared)
+                if shared.domain != *domain
+                    || !Arc::ptr_eq(&shared.completions, receives.raw()) =>
+            {
+                Err(invalid!(
+                    "the shared receive queue was built with another domain or completion queue"
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(super) fn check_range(device: &Device, what: &str, value: u32, most: u32) -> Result<()> {
+    if (1..=most).contains(&value) {
+        Ok(())
+    } else {
+        Err(invalid!(
+            "{what} is 1 to {most} on {}, not {value}",
+            device.name()
+        ))
     }
 }

@@ -1,74 +1,95 @@
-//! The descriptor on which a completion queue announces work.
+//! The descriptor on which completion queues announce work.
 
 #![allow(unsafe_code, reason = "calls verbs")]
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rdma_sys_gen as sys;
 
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, wait};
 
-/// Becomes readable at the first completion after [`arm`](crate::CompletionQueue::arm), and stays
-/// so until the next `arm`.
-#[derive(Debug)]
+/// Becomes readable at the first completion after a queue is [armed](crate::CompletionQueue::arm).
+///
+/// Each completion queue has its own, unless several are
+/// [built on one](crate::CompletionQueueBuilder::channel). Clones share it.
+#[derive(Clone, Debug)]
 #[doc(alias = "ibv_comp_channel")]
-pub struct CompletionChannel {
+pub struct CompletionChannel(Arc<RawChannel>);
+
+#[derive(Debug)]
+struct RawChannel {
     raw: NonNull<sys::ibv_comp_channel>,
     device: Device,
 }
 
 // SAFETY: verbs may be called on a channel from any thread.
-unsafe impl Send for CompletionChannel {}
+unsafe impl Send for RawChannel {}
 // SAFETY: as above; providers lock what they share.
-unsafe impl Sync for CompletionChannel {}
+unsafe impl Sync for RawChannel {}
 
 impl CompletionChannel {
-    pub(super) fn new(device: &Device) -> Result<Self> {
+    /// Creates a channel for queues of `device`.
+    #[doc(alias = "ibv_create_comp_channel")]
+    pub fn new(device: &Device) -> Result<Self> {
         let context = device.context();
         // SAFETY: the context is open.
         let raw = context.created("ibv_create_comp_channel", unsafe {
             context.verbs().ibv_create_comp_channel(context.as_raw())
         })?;
-        let channel = Self {
+        let channel = Self(Arc::new(RawChannel {
             raw,
             device: device.clone(),
-        };
+        }));
         rustix::io::ioctl_fionbio(&channel, true)
             .map_err(|errno| Error::io("make a completion channel non-blocking", errno))?;
         Ok(channel)
     }
 
-    /// The raw channel, valid while its completion queue lives.
+    /// Takes an event, waiting up to `timeout`, and gives the user data of the queue that raised it.
+    /// Arm that queue again, and then poll it until it is idle.
+    #[doc(alias = "ibv_get_cq_event")]
+    pub fn next_event(&self, timeout: Duration) -> Result<Option<u64>> {
+        let deadline = wait::deadline_after(timeout);
+        loop {
+            let event = self.take_event()?;
+            if event.is_some() || Instant::now() >= deadline {
+                return Ok(event);
+            }
+            wait::until_readable(self, deadline)?;
+        }
+    }
+
+    /// The raw channel, valid while any clone or queue of it lives.
     pub fn as_raw(&self) -> *mut sys::ibv_comp_channel {
-        self.raw.as_ptr()
+        self.0.raw.as_ptr()
     }
 
     pub(super) fn device(&self) -> &Device {
-        &self.device
+        &self.0.device
     }
 
-    /// Acknowledges each event as it is read, so that destroying the queue never waits for one.
-    pub(super) fn discard_events(&self) -> Result<()> {
-        let context = self.device.context();
-        loop {
-            let (mut queue, mut user_data) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: the channel is live, and the results go to locals.
-            let got = unsafe {
-                context
-                    .verbs()
-                    .ibv_get_cq_event(self.as_raw(), &mut queue, &mut user_data)
-            };
-            if got == Ok(-1)
-                && std::io::Error::last_os_error().kind() == std::io::ErrorKind::WouldBlock
-            {
-                return Ok(());
-            }
-            context.check("ibv_get_cq_event", got)?;
-            // SAFETY: a queue cannot be destroyed while one of its events is unacknowledged.
-            let acknowledged = unsafe { context.verbs().ibv_ack_cq_events(queue, 1) };
-            context.check("ibv_ack_cq_events", acknowledged.map(|()| 0))?;
+    /// Acknowledges the event as it is read, so that destroying its queue never waits for it.
+    pub(super) fn take_event(&self) -> Result<Option<u64>> {
+        let context = self.device().context();
+        let (mut queue, mut user_data) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live, and the results go to locals.
+        let got = unsafe {
+            context
+                .verbs()
+                .ibv_get_cq_event(self.as_raw(), &mut queue, &mut user_data)
+        };
+        if got == Ok(-1) && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock {
+            return Ok(None);
         }
+        context.check("ibv_get_cq_event", got)?;
+        // SAFETY: a queue cannot be destroyed while one of its events is unacknowledged.
+        let acknowledged = unsafe { context.verbs().ibv_ack_cq_events(queue, 1) };
+        context.check("ibv_ack_cq_events", acknowledged.map(|()| 0))?;
+        Ok(Some(user_data.addr() as u64))
     }
 }
 
@@ -79,12 +100,12 @@ impl AsFd for CompletionChannel {
     }
 }
 
-impl Drop for CompletionChannel {
+impl Drop for RawChannel {
     fn drop(&mut self) {
         let context = self.device.context();
-        // SAFETY: the channel is live, and the verb refuses while a queue still uses it.
+        // SAFETY: every queue holds this channel, so none is left.
         if !context.destroyed("ibv_destroy_comp_channel", unsafe {
-            context.verbs().ibv_destroy_comp_channel(self.as_raw())
+            context.verbs().ibv_destroy_comp_channel(self.raw.as_ptr())
         }) {
             std::mem::forget(self.device.clone());
         }

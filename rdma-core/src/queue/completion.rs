@@ -2,9 +2,9 @@
 
 use rdma_sys_gen as sys;
 
-use crate::Buffer;
+use crate::{Buffer, Memory, Sender};
 
-/// A finished work request, with the buffer that it had taken.
+/// A finished work request, with the memory that it had taken.
 #[derive(Debug)]
 #[non_exhaustive]
 #[doc(alias = "ibv_wc")]
@@ -15,29 +15,96 @@ pub struct Completion {
     pub tag: u64,
     /// What it was.
     pub operation: Operation,
-    /// How it ended. After any error the connection is over, and the rest is flushed.
+    /// How it ended. After an error on a reliable connection, everything else is flushed.
     pub result: Result<(), Status>,
-    /// Its buffer. After a receive or read, the length is what arrived, and 0 on an error.
-    pub buffer: Option<Buffer>,
+    /// Its memory. After a receive, a read or an atomic, buffers end where the new bytes do.
+    pub memory: Option<Memory>,
+    /// The bytes that arrived; 0 on an error, and for a send or a write. A datagram's count
+    /// includes its [header](crate::DATAGRAM_HEADER_BYTES).
+    pub length: u32,
     /// The immediate value that came with a receive.
     pub immediate: Option<u32>,
+    /// The key of the grant that the peer's send has ended.
+    pub invalidated: Option<u32>,
+    /// Who sent a datagram.
+    pub sender: Option<Sender>,
+    /// The device's clock, on a queue with [timestamps](crate::CompletionQueueBuilder::timestamps).
+    /// Work in the middle of a batch has one only if it is [signaled](crate::Work::signaled).
+    pub timestamp: Option<u64>,
+}
+
+impl Completion {
+    /// Its buffer, if its memory is one.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.memory?.into_buffer()
+    }
+
+    /// What the word was before an atomic that succeeded, if it landed in a buffer.
+    pub fn old_value(&self) -> Option<u64> {
+        match (self.operation, &self.memory) {
+            (Operation::Atomic, Some(Memory::Buffer(buffer))) => {
+                buffer.first_chunk().copied().map(u64::from_ne_bytes)
+            }
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn new(
+        user_data: u64,
+        tag: u64,
+        operation: Operation,
+        result: Result<(), Status>,
+        memory: Option<Memory>,
+        timestamp: Option<u64>,
+    ) -> Self {
+        Self {
+            user_data,
+            tag,
+            operation,
+            result,
+            memory,
+            length: 0,
+            immediate: None,
+            invalidated: None,
+            sender: None,
+            timestamp,
+        }
+    }
+
+    /// Notes that the device wrote `length` bytes, after the first `skip`.
+    #[inline]
+    pub(super) fn filled(mut self, skip: usize, length: u32) -> Self {
+        if let Some(memory) = &mut self.memory {
+            memory.set_filled(skip + length as usize);
+        }
+        self.length = length;
+        self
+    }
 }
 
 /// The kind of a work request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Operation {
-    /// A send. An inline one has a completion only if it fails.
+    /// A send.
     Send,
     /// A receive.
     Receive,
+    /// A receive that the peer's write with an immediate used up, leaving its memory empty.
+    PeerWrite,
+    /// A compare-and-swap or a fetch-and-add.
+    Atomic,
+    /// A [raw](crate::QueuePair::post_raw) request.
+    Raw,
     /// A read of the peer's memory.
     Read,
     /// A write to the peer's memory.
     Write,
     /// A grant, which has a completion only if it fails.
     Grant,
-    /// A revocation. Its buffer is safe to use whatever the result, and absent if quarantined.
+    /// A revocation. Its memory is safe to use whatever the result, and absent if quarantined.
     Revoke,
 }
 

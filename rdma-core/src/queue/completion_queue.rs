@@ -1,104 +1,81 @@
 //! Polling for completions, and sleeping until there are some.
 
-#![allow(unsafe_code, reason = "calls verbs")]
-
 use std::collections::VecDeque;
 use std::fmt;
-use std::mem::ManuallyDrop;
-use std::ptr::{self, NonNull};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use rdma_sys_gen as sys;
 
-use super::attachments::{Attachments, Entry};
-use super::slot::WorkId;
-use super::{Completion, CompletionChannel, Status};
+use super::attachments::{Attachments, Owner, Tenancy};
+use super::raw_completion_queue::{Entries, RawCompletionQueue};
+use super::raw_queue_pair::RawQueuePair;
+use super::slot::Slots;
+use super::{Completion, CompletionChannel, CompletionQueueBuilder};
+use crate::error::invalid;
 use crate::{Device, Error, Result, wait};
 
-const POLL_BATCH: usize = 16;
-
-/// The device's queue, kept alive by the queue pairs that report to it.
-pub(super) struct RawCompletionQueue {
-    raw: NonNull<sys::ibv_cq>,
-    channel: ManuallyDrop<CompletionChannel>,
-    /// Set by a queue pair that has just been destroyed.
-    pub(super) has_destroyed: AtomicBool,
+/// Where the requests of any number of work queues end, and their memory comes back.
+///
+/// Each work queue reserves room for all of its requests, so the queue cannot overrun.
+#[doc(alias = "ibv_cq")]
+pub struct CompletionQueue {
+    raw: Arc<RawCompletionQueue>,
+    attachments: Attachments,
+    entries: Box<Entries>,
+    /// The part of `entries` that was polled and not yet used up.
+    unread: Range<usize>,
+    /// Completions made while tidying up after a work queue. They precede `entries`.
+    backlog: VecDeque<Completion>,
+    graveyard: Arc<Graveyard>,
 }
 
-// SAFETY: verbs may be called on a queue from any thread.
-unsafe impl Send for RawCompletionQueue {}
-// SAFETY: as above; providers lock what they share.
-unsafe impl Sync for RawCompletionQueue {}
+/// Queue pairs that are destroyed only after the next drain. Destroying one may purge its entries,
+/// and nothing else tells which receives it took from a shared queue.
+pub(super) struct Graveyard {
+    waiting: Mutex<Vec<RawQueuePair>>,
+    completions: Arc<RawCompletionQueue>,
+}
 
-impl Drop for RawCompletionQueue {
-    fn drop(&mut self) {
-        let context = self.channel.device().context();
-        // SAFETY: every queue pair holds this queue, so none is left. The channel is not used again.
-        unsafe {
-            if context.destroyed(
-                "ibv_destroy_cq",
-                context.verbs().ibv_destroy_cq(self.raw.as_ptr()),
-            ) {
-                ManuallyDrop::drop(&mut self.channel);
-            }
-        }
+impl Graveyard {
+    pub(super) fn bury(&self, queue_pair: RawQueuePair) {
+        self.waiting
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(queue_pair);
+        self.completions
+            .needs_tidying
+            .store(true, Ordering::Release);
     }
 }
 
-/// Where the requests of any number of queue pairs end, and their buffers come back.
-///
-/// Each queue pair reserves room for all of its requests, so the queue cannot overrun.
-#[doc(alias = "ibv_cq")]
-pub struct CompletionQueue {
-    shared: Arc<RawCompletionQueue>,
-    attachments: Attachments,
-    entries: Box<[sys::ibv_wc; POLL_BATCH]>,
-    /// The part of `entries` that was polled and not yet used up.
-    unread: std::ops::Range<usize>,
-    /// Completions made while tidying up after a destroyed queue pair. They precede `entries`.
-    backlog: VecDeque<Completion>,
-    capacity: u32,
-}
-
 impl CompletionQueue {
-    /// Creates a queue, with its own channel, for queue pairs whose depths add up to `capacity`.
+    /// Creates a queue, with its own channel, for work queues whose depths add up to `capacity`.
     #[doc(alias = "ibv_create_cq")]
     pub fn new(device: &Device, capacity: u32) -> Result<Self> {
-        let most = device.limits().max_completions;
-        if !(1..=most).contains(&capacity) {
-            return Err(Error::InvalidInput(format!(
-                "a completion queue on {} holds 1 to {most} entries, not {capacity}",
-                device.name()
-            )));
-        }
-        let context = device.context();
-        let channel = CompletionChannel::new(device)?;
-        // SAFETY: the context and the channel are live.
-        let raw = context.created("ibv_create_cq", unsafe {
-            context.verbs().ibv_create_cq(
-                context.as_raw(),
-                capacity as i32,
-                ptr::null_mut(),
-                channel.as_raw(),
-                0,
-            )
-        })?;
-        // SAFETY: the queue was just created.
-        let capacity = capacity.min(unsafe { (*raw.as_ptr()).cqe }.try_into().unwrap_or(0));
-        Ok(Self {
-            shared: Arc::new(RawCompletionQueue {
-                raw,
-                channel: ManuallyDrop::new(channel),
-                has_destroyed: false.into(),
-            }),
-            attachments: Attachments::new(capacity),
+        Self::builder(capacity).build(device)
+    }
+
+    /// Like [`new`](Self::new), with more settings.
+    pub fn builder(capacity: u32) -> CompletionQueueBuilder {
+        CompletionQueueBuilder::new(capacity)
+    }
+
+    pub(super) fn from_raw(raw: RawCompletionQueue) -> Self {
+        let raw = Arc::new(raw);
+        Self {
+            attachments: Attachments::new(raw.capacity),
             entries: Box::default(),
             unread: 0..0,
             backlog: VecDeque::new(),
-            capacity,
-        })
+            graveyard: Arc::new(Graveyard {
+                waiting: Mutex::default(),
+                completions: raw.clone(),
+            }),
+            raw,
+        }
     }
 
     /// Takes one batch of completions, without blocking. Those not iterated stay for the next call.
@@ -113,6 +90,11 @@ impl CompletionQueue {
     ///
     /// The batch is empty if all that happened is that send slots were freed.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completions<'_>> {
+        if self.raw.shares_channel {
+            return Err(invalid!(
+                "waiting here would take other queues' events; use `CompletionChannel::next_event`"
+            ));
+        }
         let deadline = wait::deadline_after(timeout);
         while !self.refill()? {
             self.arm()?;
@@ -130,22 +112,22 @@ impl CompletionQueue {
         })
     }
 
-    /// Clears the channel, and has the next completion make it readable.
+    /// Has the next completion raise an event on the channel, which is cleared unless it is shared.
     ///
     /// Completions that are here already raise no event: poll until idle before sleeping.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self) -> Result<()> {
-        self.channel().discard_events()?;
-        // SAFETY: the queue is live.
-        let armed = unsafe { sys::ibv_req_notify_cq(self.as_raw(), 0) };
-        self.device()
-            .context()
-            .check("ibv_req_notify_cq", Ok(armed))
+        self.arm_for(false)
+    }
+
+    /// Like [`arm`](Self::arm), but only for an error or a [solicited](crate::Work::solicited) message.
+    pub fn arm_for_solicited(&mut self) -> Result<()> {
+        self.arm_for(true)
     }
 
     /// The descriptor to sleep on.
     pub fn channel(&self) -> &CompletionChannel {
-        &self.shared.channel
+        &self.raw.channel
     }
 
     /// The device that it is on.
@@ -156,38 +138,56 @@ impl CompletionQueue {
     /// The raw queue, valid while this handle lives.
     #[inline]
     pub fn as_raw(&self) -> *mut sys::ibv_cq {
-        self.shared.raw.as_ptr()
+        self.raw.as_raw()
     }
 
-    pub(super) fn shared(&self) -> &Arc<RawCompletionQueue> {
-        &self.shared
+    pub(super) fn raw(&self) -> &Arc<RawCompletionQueue> {
+        &self.raw
     }
 
-    /// The table of queue pairs, with the room of destroyed ones freed.
-    pub(super) fn attachments(&mut self) -> Result<&mut Attachments> {
-        self.remove_destroyed()?;
-        Ok(&mut self.attachments)
+    pub(super) fn graveyard(&self) -> Weak<Graveyard> {
+        Arc::downgrade(&self.graveyard)
+    }
+
+    /// Takes on a work queue, once the room of those that have ended is free.
+    pub(super) fn attach(&mut self, owner: Owner, depth: u32) -> Result<(Slots, Tenancy)> {
+        self.tidy()?;
+        self.attachments.attach(&self.raw, owner, depth)
+    }
+
+    /// Moves every entry that is in the device's queue now to the backlog.
+    pub(super) fn drain(&mut self) -> Result<()> {
+        let mut polled = 0;
+        loop {
+            while let Some(completion) = self.next_from_entries() {
+                self.backlog.push_back(completion);
+            }
+            if polled >= self.raw.capacity as usize || self.poll_device()? == 0 {
+                return Ok(());
+            }
+            polled += self.unread.end;
+        }
+    }
+
+    fn arm_for(&mut self, solicited_only: bool) -> Result<()> {
+        while !self.raw.shares_channel && self.channel().take_event()?.is_some() {}
+        self.raw.arm(solicited_only)
     }
 
     /// Tells whether there is anything to iterate.
     #[inline]
     fn refill(&mut self) -> Result<bool> {
-        if self.shared.has_destroyed.load(Ordering::Relaxed) {
-            self.remove_destroyed()?;
+        if self.raw.needs_tidying.load(Ordering::Relaxed) {
+            self.tidy()?;
         }
         Ok(!self.unread.is_empty() || !self.backlog.is_empty() || self.poll_device()? > 0)
     }
 
     #[inline]
+    #[allow(unsafe_code, reason = "polls the device")]
     fn poll_device(&mut self) -> Result<usize> {
-        // SAFETY: the queue is live, and `entries` has room for the batch.
-        let polled = unsafe {
-            sys::ibv_poll_cq(self.as_raw(), POLL_BATCH as i32, self.entries.as_mut_ptr())
-        };
-        if polled < 0 {
-            self.device().context().check("ibv_poll_cq", Ok(polled))?;
-        }
-        self.unread = 0..POLL_BATCH.min(polled as usize);
+        // SAFETY: only this handle polls, and it is borrowed exclusively.
+        self.unread = 0..unsafe { self.raw.poll(&mut self.entries) }?;
         Ok(self.unread.end)
     }
 
@@ -196,7 +196,7 @@ impl CompletionQueue {
         while !self.unread.is_empty() {
             let (completion, used_up) = self
                 .attachments
-                .retire(read_entry(&self.entries[self.unread.start % POLL_BATCH]));
+                .retire(&self.entries.get(self.unread.start));
             self.unread.start += usize::from(used_up);
             if completion.is_some() {
                 return completion;
@@ -205,52 +205,34 @@ impl CompletionQueue {
         None
     }
 
-    /// A destroyed queue pair's entries may linger, so its room is free only after a drain.
     #[cold]
-    fn remove_destroyed(&mut self) -> Result<()> {
-        if !self.shared.has_destroyed.swap(false, Ordering::Acquire) {
+    fn tidy(&mut self) -> Result<()> {
+        if !self.raw.needs_tidying.swap(false, Ordering::Acquire) {
             return Ok(());
         }
-        let destroyed = self.attachments.destroyed();
-        self.drain()
-            .inspect_err(|_| self.shared.has_destroyed.store(true, Ordering::Release))?;
-        for queue in destroyed {
+        self.remove_ended()
+            .inspect_err(|_| self.raw.needs_tidying.store(true, Ordering::Release))
+    }
+
+    /// An ended work queue's entries may linger, so its room is free only after a drain.
+    fn remove_ended(&mut self) -> Result<()> {
+        let buried = std::mem::take(
+            &mut *self
+                .graveyard
+                .waiting
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner),
+        );
+        if !buried.is_empty() {
+            self.drain()?;
+        }
+        drop(buried);
+        let ended = self.attachments.ended();
+        self.drain()?;
+        for queue in ended {
             self.attachments.remove(queue, &mut self.backlog);
         }
         Ok(())
-    }
-
-    /// Moves every entry that is in the device's queue now to the backlog.
-    fn drain(&mut self) -> Result<()> {
-        let mut polled = 0;
-        loop {
-            while let Some(completion) = self.next_from_entries() {
-                self.backlog.push_back(completion);
-            }
-            if polled >= self.capacity as usize || self.poll_device()? == 0 {
-                return Ok(());
-            }
-            polled += self.unread.end;
-        }
-    }
-}
-
-#[inline]
-fn read_entry(raw: &sys::ibv_wc) -> Entry {
-    let (id, result) = (WorkId(raw.wr_id), Status::check(raw.status));
-    let has_immediate =
-        id.is_receive() && result.is_ok() && raw.wc_flags & sys::IBV_WC_WITH_IMM != 0;
-    Entry {
-        id,
-        result,
-        // A write with an immediate uses up a receive, but puts nothing in its buffer.
-        received: if raw.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
-            0
-        } else {
-            raw.byte_len
-        },
-        // SAFETY: both members of the union are plain integers.
-        immediate: has_immediate.then(|| u32::from_be(unsafe { raw.__bindgen_anon_1.imm_data })),
     }
 }
 
@@ -258,14 +240,14 @@ impl fmt::Debug for CompletionQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CompletionQueue")
             .field("device", self.device())
-            .field("capacity", &self.capacity)
+            .field("capacity", &self.raw.capacity)
             .finish()
     }
 }
 
 /// One batch of completions.
 #[derive(Debug)]
-#[must_use = "buffers and send slots come back only as the batch is iterated"]
+#[must_use = "memory and send slots come back only as the batch is iterated"]
 pub struct Completions<'a> {
     queue: &'a mut CompletionQueue,
     idle: bool,

@@ -5,26 +5,37 @@
 //! posting nor polling takes a lock.
 
 mod address;
+mod address_handle;
 mod attachments;
+mod attributes;
 mod batch;
 mod builder;
 mod channel;
 mod completion;
 mod completion_queue;
 mod queue_pair;
+mod raw_completion_queue;
+mod raw_queue_pair;
 mod receive_queue;
 mod ring;
 mod send_queue;
+mod shared_receive_queue;
 mod slot;
-mod transition;
+mod state;
+mod transitions;
+pub mod transport;
 mod work;
 
-pub use address::QueueAddress;
+pub use address::{GlobalRoute, Path, QueueAddress};
+pub use address_handle::{AddressHandle, DATAGRAM_HEADER_BYTES, Sender};
+pub use attributes::{Attributes, QueueState};
 pub use batch::Batch;
 pub use builder::QueuePairBuilder;
 pub use channel::CompletionChannel;
 pub use completion::{Completion, Operation, Status};
 pub use completion_queue::{CompletionQueue, Completions};
 pub use queue_pair::QueuePair;
-pub(crate) use transition::move_to_error;
+pub use raw_completion_queue::CompletionQueueBuilder;
+pub(crate) use raw_queue_pair::move_to_error;
+pub use shared_receive_queue::{SharedReceiveQueue, SharedReceiveQueueBuilder};
 pub use work::Work;

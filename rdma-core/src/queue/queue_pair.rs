@@ -1,152 +1,116 @@
-//! A reliable connection's life: create, connect, post, tear down.
+//! A queue pair's handle: attaching it to its completion queues, posting, and letting it go.
 
-#![allow(unsafe_code, reason = "calls verbs")]
+#![allow(
+    unsafe_code,
+    reason = "ties the work queues to the device's queue pair"
+)]
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
-use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use rdma_sys_gen as sys;
 
-use super::attachments::Attachment;
-use super::completion_queue::RawCompletionQueue;
-use super::receive_queue::ReceiveQueue;
-use super::ring::ring;
+use super::attachments::Owner;
+use super::completion_queue::Graveyard;
+use super::raw_queue_pair::{Parents, RawQueuePair};
+use super::receive_queue::{ReceiveQueue, ReceiveTarget};
 use super::send_queue::{SendLimits, SendQueue};
-use super::transition::{Transition, move_to_error};
-use super::{Batch, QueueAddress, QueuePairBuilder, Work};
-use crate::device::Route;
-use crate::grant::Windows;
-use crate::{Buffer, CompletionQueue, Error, ProtectionDomain, Refused, Result};
+use super::transport::{Rc, Transport};
+use super::{Batch, QueuePairBuilder, Work};
+use crate::error::invalid;
+use crate::events::wait_for_last_receive;
+use crate::grant::{WindowKind, Windows};
+use crate::{CompletionQueue, Memory, ProtectionDomain, Refused, Result};
 
-/// One end of a reliable connection (RC).
+/// Linux 6.1's rxe never says that a queue pair has let go of its shared receive queue.
+const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// A send queue and a receive queue: by default, one end of a reliable connection.
 ///
 /// Dropping it stops the device and revokes its windows. Unfinished requests then end on the
 /// completion queue, as [`Flushed`](crate::Status::Flushed) if the device did not report them.
 #[doc(alias = "ibv_qp")]
-pub struct QueuePair {
-    raw: NonNull<sys::ibv_qp>,
-    sends: SendQueue,
-    receives: ReceiveQueue,
-    windows: Arc<Windows>,
-    destroyed: Arc<AtomicBool>,
-    completions: Arc<RawCompletionQueue>,
-    domain: ProtectionDomain,
+pub struct QueuePair<T: Transport = Rc> {
+    /// `None` after a reset that failed halfway.
+    sends: Option<SendQueue>,
+    /// `None` then too, and with a shared receive queue.
+    receives: Option<ReceiveQueue>,
+    raw: ManuallyDrop<RawQueuePair>,
+    /// Of the completion queue that its receives end on.
+    graveyard: Weak<Graveyard>,
     settings: QueuePairBuilder,
     first_packet: u32,
+    transport: PhantomData<T>,
 }
-
-// SAFETY: verbs may be called from any thread.
-unsafe impl Send for QueuePair {}
-// SAFETY: whatever changes the queue pair takes `&mut self`.
-unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
     /// Starts from the default settings.
     pub fn builder() -> QueuePairBuilder {
         QueuePairBuilder::default()
     }
+}
 
+impl<T: Transport> QueuePair<T> {
     pub(super) fn create(
         settings: &QueuePairBuilder,
         domain: &ProtectionDomain,
-        completions: &mut CompletionQueue,
+        sends: &mut CompletionQueue,
+        receives: Option<&mut CompletionQueue>,
     ) -> Result<Self> {
-        let max_message_size = domain.device().port()?.max_message_size;
-        let (shared, raw_completions) = (completions.shared().clone(), completions.as_raw());
-        let attachments = completions.attachments()?;
-        let reserved = settings.send_depth + settings.receive_depth;
-        let id = attachments.vacancy(reserved)?;
-        let (raw, granted) = create_raw(settings, domain, raw_completions)?;
-
-        // Some providers silently give less than was asked.
-        let depth = settings.send_depth.min(granted.max_send_wr);
-        let limits = SendLimits {
-            depth,
-            max_inline: granted.max_inline_data,
-            max_message_size,
+        let receiving = receives.as_deref().unwrap_or(sends);
+        settings.check(T::CODE, domain, sends, receiving)?;
+        let parents = Parents {
+            sends: sends.raw().clone(),
+            receives: receiving.raw().clone(),
+            settings: settings.clone(),
         };
-        let (send_slots, sends) = ring(depth);
-        let (receive_slots, receives) = ring(settings.receive_depth.min(granted.max_recv_wr));
-        // SAFETY: `Drop` detaches the windows, then destroys `raw` or leaks the slots.
-        let queue_pair = unsafe {
-            Self {
-                raw,
-                sends: SendQueue::new(raw, domain.clone(), send_slots, id, limits),
-                receives: ReceiveQueue::new(raw, domain.clone(), receive_slots, id),
-                windows: Arc::new(Windows::new(domain, raw)),
-                destroyed: Arc::default(),
-                completions: shared,
-                domain: domain.clone(),
-                settings: settings.clone(),
-                first_packet: RandomState::new().hash_one(()) as u32 & 0xff_ffff,
-            }
+        let mut queue_pair = Self {
+            sends: None,
+            receives: None,
+            graveyard: receiving.graveyard(),
+            raw: ManuallyDrop::new(RawQueuePair::create(domain, T::CODE, parents)?),
+            settings: settings.clone(),
+            first_packet: 0,
+            transport: PhantomData,
         };
-        attachments.insert(Attachment {
-            id,
-            user_data: settings.user_data,
-            sends,
-            receives,
-            windows: queue_pair.windows.clone(),
-            destroyed: queue_pair.destroyed.clone(),
-            reserved,
-        });
-        queue_pair.apply(Transition::to_init(domain.device().port_number()))?;
-        Ok(queue_pair)
+        queue_pair.attach(sends, receives).map(|()| queue_pair)
     }
 
-    /// What the peer needs in order to connect.
-    ///
-    /// `local_ip` is this host's address on a route to the peer, if one is known, and selects the
-    /// GID. [`Dialer`](crate::Dialer) and [`Listener`](crate::Listener) exchange addresses for you.
-    pub fn address(&self, local_ip: Option<IpAddr>) -> Result<QueueAddress> {
-        self.address_on(Route {
-            local_ip,
-            peer: None,
-        })
-    }
-
-    pub(crate) fn address_on(&self, route: Route) -> Result<QueueAddress> {
-        let device = self.domain.device();
-        let (port, entry) = (device.port()?, device.choose_gid(route)?);
-        Ok(QueueAddress {
-            gid: entry.gid,
-            gid_index: entry.index,
-            lid: port.lid,
-            queue_pair: self.number(),
-            first_packet: self.first_packet,
-            mtu: port.mtu.min(self.settings.mtu),
-            reads_served: device.limits().max_reads_served,
-        })
-    }
-
-    /// Connects to `remote`. `local` is the [`address`](Self::address) that the peer was given.
-    #[doc(alias = "ibv_modify_qp")]
-    pub fn connect(&mut self, local: &QueueAddress, remote: &QueueAddress) -> Result<()> {
-        if (local.queue_pair, local.first_packet) != (self.number(), self.first_packet) {
-            return Err(Error::InvalidInput(
-                "the local address is another queue pair's; are the two addresses swapped?".into(),
+    /// Returns it to how it was when it was built, so that it can be connected again. Queued work
+    /// ends as flushed, and windows are revoked. It takes the completion queues that it was built with.
+    pub fn reset(
+        &mut self,
+        completions: &mut CompletionQueue,
+        mut receive_completions: Option<&mut CompletionQueue>,
+    ) -> Result<()> {
+        if !self.raw.reports_to(
+            completions.raw(),
+            receive_completions.as_deref().unwrap_or(completions).raw(),
+        ) {
+            return Err(invalid!(
+                "the queue pair was built with other completion queues"
             ));
         }
-        let device = self.domain.device();
-        let reads_issued = device.limits().max_reads_issued.min(remote.reads_served);
-        self.apply(Transition::to_receiving(&device.port()?, local, remote))?;
-        self.apply(Transition::to_sending(
-            local.first_packet,
-            reads_issued,
-            self.settings.retry,
-        ))?;
-        self.sends.set_connected();
-        Ok(())
+        self.close_queues();
+        // A reset may purge completions, and those of a shared queue cannot be made up.
+        if self.let_go_of_shared_receives() {
+            receive_completions
+                .as_deref_mut()
+                .unwrap_or(completions)
+                .drain()?;
+        }
+        self.raw.reset()?;
+        self.attach(completions, receive_completions)
     }
 
-    /// Posts one request. A refusal gives its buffer back, and there is no completion.
+    /// Posts one request. A refusal gives its memory back, and there is no completion.
     #[inline]
     #[doc(alias = "ibv_post_send")]
-    pub fn post(&mut self, work: Work<'_>) -> Result<(), Refused<Option<Buffer>>> {
+    pub fn post(&mut self, work: Work<'_, T>) -> Result<(), Refused<Option<Memory>>> {
         let mut batch = self.batch();
         batch.push(work)?;
         batch.submit().map_err(
@@ -162,146 +126,198 @@ impl QueuePair {
 
     /// Starts a list of requests that are posted together.
     #[inline]
-    pub fn batch(&mut self) -> Batch<'_> {
-        Batch::new(self.sends())
+    pub fn batch(&mut self) -> Batch<'_, T> {
+        Batch::new(self.sends.as_mut().map(SendQueue::settled))
     }
 
-    /// Offers the buffer's whole capacity for the peer's next send.
+    /// Posts a request that [`Work`] cannot express. It ends as [`Operation::Raw`](crate::Operation::Raw)
+    /// with `tag`. Its `wr_id` and `next` are ignored.
+    ///
+    /// # Safety
+    /// The request must be valid for `ibv_post_send`, and what it names must stay so, with no
+    /// reference to bytes that it changes, until it ends. It must not bind or invalidate the window
+    /// of a [`Grant`](crate::Grant).
+    pub unsafe fn post_raw(&mut self, request: &sys::ibv_send_wr, tag: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the request.
+        unsafe {
+            self.sends
+                .as_mut()
+                .ok_or_else(SendQueue::missing)?
+                .settled()
+                .post_raw(request, tag)
+        }
+    }
+
+    /// Offers memory for the next message. A buffer's whole capacity is used.
     #[inline]
     #[doc(alias = "ibv_post_recv")]
-    pub fn receive(&mut self, buffer: Buffer, tag: u64) -> Result<(), Refused<Option<Buffer>>> {
-        self.receives.post(buffer, tag)
+    pub fn receive(
+        &mut self,
+        memory: impl Into<Memory>,
+        tag: u64,
+    ) -> Result<(), Refused<Option<Memory>>> {
+        match &mut self.receives {
+            Some(receives) => receives.post(memory.into(), tag),
+            None => Err(Refused {
+                error: invalid!(
+                    "the queue pair has no receive queue of its own; post to the shared one"
+                ),
+                returned: Some(memory.into()),
+            }),
+        }
     }
 
     /// How many more requests the send queue takes. Polling its completion queue makes room.
     #[inline]
     pub fn send_room(&self) -> u32 {
-        self.sends.room()
+        self.sends.as_ref().map_or(0, SendQueue::room)
     }
 
     /// How many more receives can be posted.
     #[inline]
     pub fn receive_room(&self) -> u32 {
-        self.receives.room()
+        self.receives.as_ref().map_or(0, ReceiveQueue::room)
     }
 
-    /// The most bytes that [`Work::send_inline`] takes.
+    /// The most bytes that inline work takes.
     #[inline]
     pub fn max_inline(&self) -> usize {
-        self.sends.max_inline()
+        self.raw.capacity.max_inline_data as usize
     }
 
-    /// The domain whose buffers it takes.
+    /// The device's number for it.
+    pub fn number(&self) -> u32 {
+        self.raw.number()
+    }
+
+    /// The domain whose memory it takes.
+    #[inline]
     pub fn domain(&self) -> &ProtectionDomain {
-        &self.domain
+        &self.raw.domain
     }
 
     /// The raw queue pair, valid while this handle lives.
     pub fn as_raw(&self) -> *mut sys::ibv_qp {
-        self.raw.as_ptr()
+        self.raw.as_non_null().as_ptr()
     }
 
-    /// The only way to the send queue: a forgotten [`Batch`] may have left dangling requests.
-    #[inline]
-    pub(crate) fn sends(&mut self) -> &mut SendQueue {
-        if self.sends.has_staged() {
-            self.sends.discard_staged();
+    /// Allows sending, once the queue pair has been made ready to send.
+    pub(crate) fn mark_connected(&mut self) {
+        if let Some(sends) = &mut self.sends {
+            sends.set_connected();
         }
-        &mut self.sends
     }
 
-    pub(crate) fn windows(&self) -> &Arc<Windows> {
-        &self.windows
+    pub(crate) fn sends_and_windows(&mut self) -> Result<(&mut SendQueue, &Arc<Windows>)> {
+        Ok((
+            self.sends
+                .as_mut()
+                .ok_or_else(SendQueue::missing)?
+                .settled(),
+            &self.raw.windows,
+        ))
     }
 
-    pub(crate) fn uses_windows(&self) -> bool {
-        self.settings.uses_windows(self.domain.device().limits())
+    pub(crate) fn uses_windows(&self, kind: WindowKind) -> bool {
+        self.settings
+            .uses_windows(kind, self.domain().device().limits())
     }
 
-    fn number(&self) -> u32 {
-        // SAFETY: the queue pair is live, and its number never changes.
-        unsafe { (*self.as_raw()).qp_num }
+    pub(super) fn raw(&self) -> &RawQueuePair {
+        &self.raw
     }
 
-    fn apply(&self, transition: Transition) -> Result<()> {
-        // SAFETY: the queue pair is live.
-        unsafe { transition.apply(self.domain.context(), self.raw) }
+    pub(super) fn settings(&self) -> &QueuePairBuilder {
+        &self.settings
     }
-}
 
-/// No attribute gives the inline limit, so this asks for less until the device agrees.
-fn create_raw(
-    settings: &QueuePairBuilder,
-    domain: &ProtectionDomain,
-    completions: *mut sys::ibv_cq,
-) -> Result<(NonNull<sys::ibv_qp>, sys::ibv_qp_cap)> {
-    let context = domain.context();
-    let mut max_inline_data = settings.max_inline;
-    loop {
-        let mut attributes = sys::ibv_qp_init_attr {
-            send_cq: completions,
-            recv_cq: completions,
-            qp_type: sys::IBV_QPT_RC,
-            cap: sys::ibv_qp_cap {
-                max_send_wr: settings.send_depth,
-                max_recv_wr: settings.receive_depth,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data,
+    pub(super) fn first_packet(&self) -> u32 {
+        self.first_packet
+    }
+
+    fn attach(
+        &mut self,
+        sends: &mut CompletionQueue,
+        receives: Option<&mut CompletionQueue>,
+    ) -> Result<()> {
+        let (domain, capacity, raw) = (
+            self.raw.domain.clone(),
+            self.raw.capacity,
+            self.raw.as_non_null(),
+        );
+        let (port, max_segments) = (domain.device().port()?, self.settings.max_segments);
+        let owner = Owner {
+            user_data: self.settings.user_data,
+            number: Some(self.number()),
+            datagrams: T::CODE == sys::IBV_QPT_UD,
+            windows: Some(self.raw.windows.clone()),
+        };
+        // Some providers silently give less than was asked.
+        let send_depth = self.settings.send_depth.min(capacity.max_send_wr);
+        let limits = SendLimits {
+            max_segments,
+            max_inline: capacity.max_inline_data,
+            max_message_size: if owner.datagrams {
+                port.mtu.bytes() as u32
+            } else {
+                port.max_message_size
             },
-            ..Default::default()
         };
-        // SAFETY: the domain and the completion queue are live, and of one context.
-        match context.created("ibv_create_qp", unsafe {
-            context
-                .verbs()
-                .ibv_create_qp(domain.as_raw(), &mut attributes)
-        }) {
-            Err(_) if max_inline_data > 0 => max_inline_data = max_inline_data / 4 * 3,
-            created => return created.map(|raw| (raw, attributes.cap)),
+        let (slots, tenancy) = sends.attach(owner.clone(), send_depth)?;
+        self.raw.tenancies.push(tenancy);
+        // SAFETY: the queues are dropped before the device's queue pair is reset or destroyed,
+        // and the tenancies keep their slots until then.
+        self.sends = Some(unsafe { SendQueue::new(raw, domain.clone(), slots, limits) });
+
+        // With a shared queue there are no slots, but completions must still find their owner.
+        let (slots, tenancy) = receives.unwrap_or(sends).attach(
+            owner,
+            self.settings.own_receive_depth().min(capacity.max_recv_wr),
+        )?;
+        self.raw.tenancies.push(tenancy);
+        // SAFETY: as above.
+        self.receives = self.settings.shared_receives.is_none().then(|| unsafe {
+            ReceiveQueue::new(ReceiveTarget::Own(raw), domain, slots, max_segments)
+        });
+        self.first_packet = RandomState::new().hash_one(()) as u32 & 0xff_ffff;
+        self.initialize()
+    }
+
+    /// A forgotten batch's slots must be settled before the completion queue takes the rest.
+    fn close_queues(&mut self) {
+        self.sends.as_mut().map(SendQueue::settled);
+        (self.sends, self.receives) = (None, None);
+    }
+
+    /// Tells whether there is a shared receive queue, whose last completions must now be drained.
+    fn let_go_of_shared_receives(&self) -> bool {
+        let shared = self.settings.shared_receives.is_some();
+        if shared && self.raw.stop().is_ok() {
+            wait_for_last_receive(self.domain().context(), self.number(), LAST_RECEIVE_TIMEOUT);
         }
+        shared
     }
 }
 
-impl Drop for QueuePair {
+impl<T: Transport> Drop for QueuePair<T> {
     fn drop(&mut self) {
-        let context = self.domain.context();
-        self.windows.detach();
-        // SAFETY: the queue pair is live until the destroy, and executes nothing once it is in the
-        // error state or destroyed. Windows go first, because some devices refuse to destroy a
-        // queue pair that has bound ones.
-        let destroyed = unsafe {
-            if move_to_error(context, self.raw).is_ok() {
-                self.windows.deallocate_all();
-            }
-            let destroyed = context.destroyed(
-                "ibv_destroy_qp",
-                context.verbs().ibv_destroy_qp(self.as_raw()),
-            );
-            if destroyed {
-                self.windows.deallocate_all();
-            }
-            destroyed
-        };
-        if destroyed {
-            // A forgotten batch's slots must be settled before the completion queue takes the rest.
-            self.sends();
-            self.destroyed.store(true, Ordering::Release);
-            self.completions
-                .has_destroyed
-                .store(true, Ordering::Release);
-        } else {
-            self.sends.leak();
-            self.receives.leak();
-            std::mem::forget((self.completions.clone(), self.windows.clone()));
+        self.close_queues();
+        let graveyard = self
+            .let_go_of_shared_receives()
+            .then(|| self.graveyard.upgrade())
+            .flatten();
+        // SAFETY: the field is not used again.
+        let raw = unsafe { ManuallyDrop::take(&mut self.raw) };
+        if let Some(graveyard) = graveyard {
+            graveyard.bury(raw);
         }
     }
 }
 
-impl fmt::Debug for QueuePair {
+impl<T: Transport> fmt::Debug for QueuePair<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("QueuePair")
-            .field("device", self.domain.device())
+            .field("device", self.domain().device())
             .field("number", &self.number())
             .finish()
     }

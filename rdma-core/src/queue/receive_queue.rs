@@ -1,4 +1,4 @@
-//! Posting receives.
+//! Posting receives, to a queue pair or to a shared queue.
 
 #![allow(unsafe_code, reason = "calls verbs")]
 
@@ -6,15 +6,27 @@ use std::ptr::{self, NonNull};
 
 use rdma_sys_gen as sys;
 
-use super::ring::Producer;
-use super::slot::{Kind, Slot, WorkId};
-use crate::{Buffer, Error, ProtectionDomain, Refused, Result};
+use super::slot::{Kind, Slot, Slots};
+use crate::memory::Usage;
+use crate::{Error, Memory, ProtectionDomain, Refused, Result};
+
+/// No message is longer, and some providers use a length's top bit for themselves.
+const WHOLE_CAPACITY: Usage = Usage::Sink {
+    skip: 0,
+    most: i32::MAX as u64,
+};
+
+#[derive(Clone, Copy)]
+pub(super) enum ReceiveTarget {
+    Own(NonNull<sys::ibv_qp>),
+    Shared(NonNull<sys::ibv_srq>),
+}
 
 pub(super) struct ReceiveQueue {
-    raw: NonNull<sys::ibv_qp>,
+    target: ReceiveTarget,
     domain: ProtectionDomain,
-    slots: Producer<Slot>,
-    id: WorkId,
+    slots: Slots,
+    ranges: Box<[sys::ibv_sge]>,
 }
 
 // SAFETY: verbs may be called from any thread.
@@ -24,68 +36,67 @@ unsafe impl Sync for ReceiveQueue {}
 
 impl ReceiveQueue {
     /// # Safety
-    /// `raw` must be live whenever a method is called, and `slots` must be leaked unless it is
-    /// destroyed before this value is dropped.
+    /// The target must be live, and its tenancy not ended, whenever a method is called.
     pub(super) unsafe fn new(
-        raw: NonNull<sys::ibv_qp>,
+        target: ReceiveTarget,
         domain: ProtectionDomain,
-        slots: Producer<Slot>,
-        id: WorkId,
+        slots: Slots,
+        max_segments: u32,
     ) -> Self {
         Self {
-            raw,
+            target,
             domain,
             slots,
-            id: id.for_receives(),
+            ranges: vec![sys::ibv_sge::default(); max_segments as usize].into(),
         }
     }
 
     #[inline]
     pub(super) fn room(&self) -> u32 {
-        self.slots.room()
+        self.slots.ring.room()
     }
 
-    pub(super) fn leak(&self) {
-        self.slots.leak();
-    }
-
-    #[inline]
-    pub(super) fn post(&mut self, buffer: Buffer, tag: u64) -> Result<(), Refused<Option<Buffer>>> {
-        let checked = if self.room() == 0 {
+    #[inline(always)]
+    pub(super) fn post(&mut self, memory: Memory, tag: u64) -> Result<(), Refused<Option<Memory>>> {
+        let described = if self.room() == 0 {
             Err(Error::QueueFull)
         } else {
-            buffer.check_domain(&self.domain)
+            memory.describe(&self.domain, WHOLE_CAPACITY, &mut self.ranges)
         };
-        if let Err(error) = checked {
-            return Err(Refused {
-                error,
-                returned: Some(buffer),
-            });
-        }
-        let mut range = sys::ibv_sge {
-            addr: buffer.start().expose_provenance() as u64,
-            // No message is longer, and some providers use the top bit for themselves.
-            length: buffer.capacity().min(i32::MAX as usize) as u32,
-            lkey: buffer.registration().local_key(),
+        let ranges = match described {
+            Ok(extent) => extent.ranges,
+            Err(error) => {
+                return Err(Refused {
+                    error,
+                    returned: Some(memory),
+                });
+            }
         };
         // SAFETY: there is room.
         let sequence = unsafe {
-            self.slots.stage(Slot {
-                buffer: Some(buffer),
-                tag,
-                kind: Kind::Receive,
-            })
+            self.slots
+                .ring
+                .stage(Slot::new(Kind::Receive, Some(memory), tag))
         };
-        self.slots.publish();
+        self.slots.ring.publish();
         let mut request = sys::ibv_recv_wr {
-            wr_id: self.id.with_sequence(sequence),
+            wr_id: self.slots.id.with_sequence(sequence),
             next: ptr::null_mut(),
-            num_sge: (range.length > 0).into(),
-            sg_list: &mut range,
+            num_sge: ranges as i32,
+            sg_list: self.ranges.as_mut_ptr(),
         };
         let mut refused = ptr::null_mut();
-        // SAFETY: the queue pair is live, and the buffer is in the ring until it completes.
-        let code = unsafe { sys::ibv_post_recv(self.raw.as_ptr(), &mut request, &mut refused) };
+        // SAFETY: the target is live, and the memory is in the ring until it completes.
+        let code = unsafe {
+            match self.target {
+                ReceiveTarget::Own(queue_pair) => {
+                    sys::ibv_post_recv(queue_pair.as_ptr(), &mut request, &mut refused)
+                }
+                ReceiveTarget::Shared(queue) => {
+                    sys::ibv_post_srq_recv(queue.as_ptr(), &mut request, &mut refused)
+                }
+            }
+        };
         if code == 0 {
             Ok(())
         } else {
@@ -93,17 +104,19 @@ impl ReceiveQueue {
         }
     }
 
-    /// A failure that names no request may have queued it, so then the buffer stays.
+    /// A failure that names no request may have queued it, so then the memory stays.
     #[cold]
-    fn recover(&mut self, code: i32, named: bool) -> Result<(), Refused<Option<Buffer>>> {
+    fn recover(&mut self, code: i32, named: bool) -> Result<(), Refused<Option<Memory>>> {
         let failure = self.domain.context().check("ibv_post_recv", Ok(code));
-        if !named {
-            // SAFETY: the queue pair is live.
-            let _ = unsafe { super::move_to_error(self.domain.context(), self.raw) };
-            return Ok(());
+        if named {
+            // SAFETY: the device never got the request, so no completion names its slot.
+            let returned = unsafe { self.slots.ring.retract() }.memory;
+            return failure.map_err(|error| Refused { error, returned });
         }
-        // SAFETY: the device never got the request, so no completion names its slot.
-        let returned = unsafe { self.slots.retract() }.buffer;
-        failure.map_err(|error| Refused { error, returned })
+        if let ReceiveTarget::Own(queue_pair) = self.target {
+            // SAFETY: the queue pair is live.
+            let _ = unsafe { super::move_to_error(self.domain.context(), queue_pair) };
+        }
+        Ok(())
     }
 }

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code, reason = "a lock-free ring")]
 
+use std::any::Any;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -18,6 +19,8 @@ struct Ring<T> {
     cells: Box<[UnsafeCell<MaybeUninit<T>>]>,
     head: AtomicU32,
     tail: AtomicU32,
+    /// How many items have stopped taking up room. It never passes `tail`.
+    freed: AtomicU32,
 }
 
 // SAFETY: each cell belongs to one side at a time, and items only move between the sides.
@@ -65,6 +68,7 @@ fn starting_at<T>(depth: u32, first: Sequence) -> (Producer<T>, Consumer<T>) {
         cells: cells.collect(),
         head: first.into(),
         tail: first.into(),
+        freed: first.into(),
     });
     (
         Producer {
@@ -79,11 +83,11 @@ fn starting_at<T>(depth: u32, first: Sequence) -> (Producer<T>, Consumer<T>) {
 impl<T> Producer<T> {
     #[inline]
     pub(super) fn room(&self) -> u32 {
-        // Acquire pairs with `pop`: the consumer has finished reading the cells that it freed.
+        // Acquire pairs with `free_room`: the consumer has finished reading the cells that it freed.
         self.depth
             - self
                 .next
-                .wrapping_sub(self.ring.tail.load(Ordering::Acquire))
+                .wrapping_sub(self.ring.freed.load(Ordering::Acquire))
     }
 
     /// Adds an item that the consumer sees after [`publish`](Self::publish).
@@ -116,9 +120,12 @@ impl<T> Producer<T> {
         unsafe { self.ring.cell(self.next).read() }
     }
 
-    /// Keeps the items from ever being dropped with the ring.
-    pub(super) fn leak(&self) {
-        std::mem::forget(self.ring.clone());
+    /// Keeps the items that are in the ring from being dropped with its two sides.
+    pub(super) fn keep_items(&self) -> Arc<dyn Any + Send + Sync>
+    where
+        T: Send + 'static,
+    {
+        self.ring.clone()
     }
 }
 
@@ -137,13 +144,31 @@ impl<T> Consumer<T> {
 
     #[inline]
     pub(super) fn pop(&mut self) -> Option<T> {
+        let item = self.pop_keeping_room()?;
+        self.free_room();
+        Some(item)
+    }
+
+    /// Frees the room of one item that [`pop_keeping_room`](Self::pop_keeping_room) gave.
+    #[inline]
+    pub(super) fn free_room(&mut self) {
+        let freed = self.ring.freed.load(Ordering::Relaxed);
+        if freed != self.tail {
+            self.ring
+                .freed
+                .store(freed.wrapping_add(1), Ordering::Release);
+        }
+    }
+
+    #[inline]
+    pub(super) fn pop_keeping_room(&mut self) -> Option<T> {
         if self.len() == 0 {
             return None;
         }
         // SAFETY: the cell is published, and by `retract`'s contract the producer leaves it alone.
         let item = unsafe { self.ring.cell(self.tail).read() };
         self.tail = self.tail.wrapping_add(1);
-        self.ring.tail.store(self.tail, Ordering::Release);
+        self.ring.tail.store(self.tail, Ordering::Relaxed);
         Some(item)
     }
 

@@ -1,47 +1,63 @@
 //! What a work request owns while it is queued, and the number that finds it again.
 
-use super::ring::Sequence;
-use crate::Buffer;
+use super::ring::{Producer, Sequence};
 use crate::grant::WindowId;
+use crate::{AddressHandle, Memory, Operation};
 
 pub(super) struct Slot {
-    pub(super) buffer: Option<Buffer>,
+    pub(super) memory: Option<Memory>,
+    pub(super) _destination: Option<AddressHandle>,
     pub(super) tag: u64,
     pub(super) kind: Kind,
 }
 
+impl Slot {
+    #[inline]
+    pub(super) fn new(kind: Kind, memory: Option<Memory>, tag: u64) -> Self {
+        Self {
+            memory,
+            _destination: None,
+            tag,
+            kind,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
-    Send,
-    InlineSend,
-    Write,
-    Read {
+    /// It leaves its memory as it was.
+    Outgoing(Operation),
+    /// It holds no memory, and has a completion only if it fails.
+    Silent(Operation),
+    /// It puts `length` bytes into its memory, after the first `skip`.
+    Fetching {
+        operation: Operation,
+        skip: usize,
         length: u32,
     },
     Receive,
     Bind(WindowId),
     Invalidate(WindowId),
-    /// An empty write whose completion retires the unsignaled requests before it.
-    Marker,
 }
 
-/// A `wr_id`. From the top bit down: receive or send (1), generation (15), queue (16), sequence (32).
+/// The posting side of one work queue's slots.
+pub(super) struct Slots {
+    pub(super) ring: Producer<Slot>,
+    pub(super) id: WorkId,
+}
+
+/// A `wr_id`. From the top bit down: generation (12), work queue (20), sequence (32).
 ///
-/// The direction is here because a failed completion's opcode is undefined.
+/// The work queue tells a send from a receive, because a failed completion's opcode is undefined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct WorkId(pub(super) u64);
 
 impl WorkId {
-    const RECEIVE: u64 = 1 << 63;
-    const GENERATION_MASK: u16 = 0x7fff;
+    pub(super) const MAX_QUEUES: usize = 1 << 20;
 
-    /// The first id of a queue pair's send queue.
-    pub(super) fn new(queue: u16, generation: u16) -> Self {
-        Self(u64::from(generation & Self::GENERATION_MASK) << 48 | u64::from(queue) << 32)
-    }
-
-    pub(super) fn for_receives(self) -> Self {
-        Self(self.0 | Self::RECEIVE)
+    /// A work queue's first id.
+    pub(super) fn new(queue: usize, generation: u16) -> Self {
+        Self(u64::from(generation) << 52 | (queue as u64) << 32)
     }
 
     #[inline]
@@ -49,20 +65,15 @@ impl WorkId {
         self.0 | u64::from(sequence)
     }
 
+    /// The id that `new` gave for this work queue.
     #[inline]
-    pub(super) fn is_receive(self) -> bool {
-        self.0 & Self::RECEIVE != 0
-    }
-
-    /// The id that `new` gave for this queue pair.
-    #[inline]
-    pub(super) fn owner(self) -> Self {
-        Self(self.0 & !Self::RECEIVE & !u64::from(u32::MAX))
+    pub(super) fn first(self) -> Self {
+        Self(self.0 & !u64::from(Sequence::MAX))
     }
 
     #[inline]
-    pub(super) fn queue(self) -> u16 {
-        (self.0 >> 32) as u16
+    pub(super) fn queue(self) -> usize {
+        (self.0 >> 32) as usize % Self::MAX_QUEUES
     }
 
     #[inline]

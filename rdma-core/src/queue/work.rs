@@ -1,74 +1,333 @@
 //! A request for the send queue.
 
-use crate::{Buffer, RemoteRegion};
+use std::marker::PhantomData;
 
-/// One operation, ready to [post](crate::QueuePair::post). Its buffer returns with its completion.
+use rdma_sys_gen as sys;
+
+use super::slot::Kind;
+use super::transport::{Connected, Rc, Transport, Ud};
+use crate::error::invalid;
+use crate::memory::Usage;
+use crate::{AddressHandle, Buffer, Memory, Operation, RemoteRegion, Result};
+
+/// One operation, ready to [post](crate::QueuePair::post). Its memory returns with its completion.
+///
+/// Inline work copies its bytes while it is posted, and has a completion only if it fails or is
+/// [`signaled`](Self::signaled). It takes up to [`max_inline`](crate::QueuePair::max_inline) bytes.
 #[derive(Debug)]
 #[must_use = "work does nothing until it is posted"]
 #[doc(alias = "ibv_send_wr")]
-pub struct Work<'a> {
-    pub(super) action: Action<'a>,
+pub struct Work<'a, T: Transport = Rc> {
+    pub(super) memory: Option<Memory>,
+    /// Used if there is no `memory`.
+    pub(super) inline: &'a [u8],
+    pub(super) destination: Option<AddressHandle>,
+    pub(super) plan: Plan,
+    transport: PhantomData<T>,
+}
+
+/// Everything about a request but what it owns.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plan {
+    verb: Verb,
+    pub(super) remote: RemoteRegion,
+    rider: Rider,
+    pub(super) flags: sys::ibv_send_flags,
     pub(super) tag: u64,
 }
 
-#[derive(Debug)]
-pub(super) enum Action<'a> {
-    Send(Buffer),
-    SendInline(&'a [u8]),
-    Write(Buffer, RemoteRegion),
-    Read(Buffer, RemoteRegion),
+#[derive(Clone, Copy, Debug)]
+enum Verb {
+    Send,
+    Write,
+    Read { skip: usize },
+    CompareAndSwap { expected: u64, new: u64 },
+    FetchAndAdd { addend: u64 },
 }
 
-impl<'a> Work<'a> {
-    /// Sends the buffer's bytes into the peer's next receive.
-    #[inline]
-    pub fn send(buffer: Buffer) -> Self {
-        Self {
-            action: Action::Send(buffer),
-            tag: 0,
-        }
-    }
+/// The word that a request can carry besides its bytes.
+#[derive(Clone, Copy, Debug)]
+enum Rider {
+    None,
+    Immediate(u32),
+    Invalidate(u32),
+    Both,
+}
 
-    /// Sends up to [`max_inline`](crate::QueuePair::max_inline) bytes, which are copied while
-    /// posting. There is a completion only if the send fails.
-    #[inline]
-    pub fn send_inline(bytes: &'a [u8]) -> Self {
-        Self {
-            action: Action::SendInline(bytes),
-            tag: 0,
-        }
-    }
-
-    /// Writes the buffer's bytes to the start of `target`.
-    #[inline]
-    pub fn write(buffer: Buffer, target: RemoteRegion) -> Self {
-        Self {
-            action: Action::Write(buffer, target),
-            tag: 0,
-        }
-    }
-
-    /// Reads all of `source` into the buffer, replacing its contents.
-    #[inline]
-    pub fn read(buffer: Buffer, source: RemoteRegion) -> Self {
-        Self {
-            action: Action::Read(buffer, source),
-            tag: 0,
-        }
-    }
-
+impl<'a, T: Transport> Work<'a, T> {
     /// Sets the number that its [`Completion`](crate::Completion) carries; 0 by default.
     #[inline]
-    pub fn tag(self, tag: u64) -> Self {
-        Self { tag, ..self }
+    pub fn tag(mut self, tag: u64) -> Self {
+        self.plan.tag = tag;
+        self
     }
 
-    pub(super) fn into_buffer(self) -> Option<Buffer> {
-        match self.action {
-            Action::Send(buffer) | Action::Write(buffer, _) | Action::Read(buffer, _) => {
-                Some(buffer)
-            }
-            Action::SendInline(_) => None,
+    /// Has a send or a write carry `value` to the peer's completion. A write then uses up a receive.
+    #[inline]
+    pub fn immediate(self, value: u32) -> Self {
+        self.with_rider(Rider::Immediate(value))
+    }
+
+    /// Has the message wake a peer that waits for [solicited](crate::CompletionQueue::arm_for_solicited) ones.
+    #[inline]
+    pub fn solicited(self) -> Self {
+        self.with_flag(sys::IBV_SEND_SOLICITED)
+    }
+
+    /// Gives inline work a completion, and other work a completion entry of its own.
+    #[inline]
+    pub fn signaled(self) -> Self {
+        self.with_flag(sys::IBV_SEND_SIGNALED)
+    }
+
+    #[inline]
+    fn new(verb: Verb, memory: Option<Memory>, inline: &'a [u8], remote: RemoteRegion) -> Self {
+        Self {
+            memory,
+            inline,
+            destination: None,
+            plan: Plan {
+                verb,
+                remote,
+                rider: Rider::None,
+                flags: 0,
+                tag: 0,
+            },
+            transport: PhantomData,
         }
+    }
+
+    #[inline]
+    fn with_flag(mut self, flag: sys::ibv_send_flags) -> Self {
+        self.plan.flags |= flag;
+        self
+    }
+
+    #[inline]
+    fn with_rider(mut self, rider: Rider) -> Self {
+        self.plan.rider = if matches!(self.plan.rider, Rider::None) {
+            rider
+        } else {
+            Rider::Both
+        };
+        self
+    }
+}
+
+impl<'a, T: Connected> Work<'a, T> {
+    /// Sends the memory's bytes into the peer's next receive.
+    #[inline]
+    pub fn send(memory: impl Into<Memory>) -> Self {
+        Self::new(
+            Verb::Send,
+            Some(memory.into()),
+            &[],
+            RemoteRegion::default(),
+        )
+    }
+
+    /// Sends borrowed bytes.
+    #[inline]
+    pub fn send_inline(bytes: &'a [u8]) -> Self {
+        Self::new(Verb::Send, None, bytes, RemoteRegion::default())
+    }
+
+    /// Writes the memory's bytes to the start of `target`.
+    #[inline]
+    pub fn write(memory: impl Into<Memory>, target: RemoteRegion) -> Self {
+        Self::new(Verb::Write, Some(memory.into()), &[], target)
+    }
+
+    /// Writes borrowed bytes to the start of `target`.
+    #[inline]
+    pub fn write_inline(bytes: &'a [u8], target: RemoteRegion) -> Self {
+        Self::new(Verb::Write, None, bytes, target)
+    }
+}
+
+impl Work<'_, Rc> {
+    /// Reads all of `source` into the memory, replacing its contents.
+    #[inline]
+    pub fn read(memory: impl Into<Memory>, source: RemoteRegion) -> Self {
+        Self::new(Verb::Read { skip: 0 }, Some(memory.into()), &[], source)
+    }
+
+    /// Reads all of `source` onto the end of the buffer's contents.
+    #[inline]
+    pub fn read_appending(buffer: Buffer, source: RemoteRegion) -> Self {
+        Self::new(
+            Verb::Read { skip: buffer.len() },
+            Some(buffer.into()),
+            &[],
+            source,
+        )
+    }
+
+    /// Sets the aligned word at the start of `target` to `new`, if it is `expected`. The
+    /// [old value](crate::Completion::old_value) lands in `memory`, which must hold 8 bytes.
+    #[inline]
+    pub fn compare_and_swap(
+        memory: impl Into<Memory>,
+        target: RemoteRegion,
+        expected: u64,
+        new: u64,
+    ) -> Self {
+        Self::new(
+            Verb::CompareAndSwap { expected, new },
+            Some(memory.into()),
+            &[],
+            target,
+        )
+    }
+
+    /// Adds to the aligned word at the start of `target`, wrapping. The
+    /// [old value](crate::Completion::old_value) lands in `memory`, which must hold 8 bytes.
+    #[inline]
+    pub fn fetch_and_add(memory: impl Into<Memory>, target: RemoteRegion, addend: u64) -> Self {
+        Self::new(
+            Verb::FetchAndAdd { addend },
+            Some(memory.into()),
+            &[],
+            target,
+        )
+    }
+
+    /// Holds it back until earlier reads and atomics have finished.
+    #[inline]
+    pub fn fence(self) -> Self {
+        self.with_flag(sys::IBV_SEND_FENCE)
+    }
+
+    /// Has a send end the peer's grant of `region`. The grant must be one that
+    /// [can be invalidated](crate::Grant::can_be_invalidated), or the connection fails.
+    #[inline]
+    #[doc(alias = "IBV_WR_SEND_WITH_INV")]
+    pub fn invalidate(self, region: RemoteRegion) -> Self {
+        self.with_rider(Rider::Invalidate(region.key))
+    }
+}
+
+impl<'a> Work<'a, Ud> {
+    /// Sends the memory's bytes as one datagram.
+    #[inline]
+    pub fn send_to(memory: impl Into<Memory>, destination: &AddressHandle) -> Self {
+        Self {
+            destination: Some(destination.clone()),
+            ..Self::new(
+                Verb::Send,
+                Some(memory.into()),
+                &[],
+                RemoteRegion::default(),
+            )
+        }
+    }
+
+    /// Sends borrowed bytes as one datagram.
+    #[inline]
+    pub fn send_inline_to(bytes: &'a [u8], destination: &AddressHandle) -> Self {
+        Self {
+            destination: Some(destination.clone()),
+            ..Self::new(Verb::Send, None, bytes, RemoteRegion::default())
+        }
+    }
+}
+
+impl Plan {
+    const WORD: u64 = 8;
+
+    #[inline(always)]
+    pub(super) fn usage(&self) -> Usage {
+        match self.verb {
+            Verb::Send | Verb::Write => Usage::Source,
+            Verb::Read { skip } => Usage::Sink {
+                skip,
+                most: self.remote.length,
+            },
+            Verb::CompareAndSwap { .. } | Verb::FetchAndAdd { .. } => Usage::Sink {
+                skip: 0,
+                most: Self::WORD,
+            },
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn operation(&self) -> Operation {
+        match self.verb {
+            Verb::Send => Operation::Send,
+            Verb::Write => Operation::Write,
+            Verb::Read { .. } => Operation::Read,
+            Verb::CompareAndSwap { .. } | Verb::FetchAndAdd { .. } => Operation::Atomic,
+        }
+    }
+
+    /// Checks the local `bytes` against the remote region, and tells how the request will end.
+    #[inline(always)]
+    pub(super) fn kind(&self, bytes: u64, is_inline: bool) -> Result<Kind> {
+        let (
+            operation,
+            RemoteRegion {
+                address, length, ..
+            },
+        ) = (self.operation(), self.remote);
+        match self.usage() {
+            Usage::Source if operation == Operation::Write && bytes > length => Err(invalid!(
+                "{bytes} bytes do not fit in a remote region of {length}"
+            )),
+            Usage::Source if is_inline && self.flags & sys::IBV_SEND_SIGNALED == 0 => {
+                Ok(Kind::Silent(operation))
+            }
+            Usage::Source => Ok(Kind::Outgoing(operation)),
+            Usage::Sink { most, .. } if bytes < most => Err(invalid!(
+                "{most} bytes do not fit in a buffer with room for {bytes}"
+            )),
+            Usage::Sink { .. }
+                if operation == Operation::Atomic
+                    && (length < Self::WORD || !address.is_multiple_of(Self::WORD)) =>
+            {
+                Err(invalid!(
+                    "an atomic needs 8 remote bytes that are aligned to 8, not {length} at {address:#x}"
+                ))
+            }
+            Usage::Sink { skip, .. } => Ok(Kind::Fetching {
+                operation,
+                skip,
+                length: bytes as u32,
+            }),
+        }
+    }
+
+    /// Writes the opcode and its operands.
+    #[inline(always)]
+    pub(super) fn encode(&self, request: &mut sys::ibv_send_wr) -> Result<()> {
+        (request.opcode, request.__bindgen_anon_1.imm_data) = match (self.verb, self.rider) {
+            (Verb::Send, Rider::None) => (sys::IBV_WR_SEND, 0),
+            (Verb::Send, Rider::Immediate(value)) => (sys::IBV_WR_SEND_WITH_IMM, value.to_be()),
+            (Verb::Send, Rider::Invalidate(key)) => (sys::IBV_WR_SEND_WITH_INV, key),
+            (Verb::Write, Rider::None) => (sys::IBV_WR_RDMA_WRITE, 0),
+            (Verb::Write, Rider::Immediate(value)) => {
+                (sys::IBV_WR_RDMA_WRITE_WITH_IMM, value.to_be())
+            }
+            (Verb::Read { .. }, Rider::None) => (sys::IBV_WR_RDMA_READ, 0),
+            (Verb::CompareAndSwap { .. }, Rider::None) => (sys::IBV_WR_ATOMIC_CMP_AND_SWP, 0),
+            (Verb::FetchAndAdd { .. }, Rider::None) => (sys::IBV_WR_ATOMIC_FETCH_AND_ADD, 0),
+            _ => {
+                return Err(invalid!(
+                    "a send takes one immediate or one invalidation, a write one immediate, and other work neither"
+                ));
+            }
+        };
+        let RemoteRegion { address, key, .. } = self.remote;
+        let (compare_add, swap) = match self.verb {
+            Verb::Send => return Ok(()),
+            Verb::Write | Verb::Read { .. } => {
+                (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address, key);
+                return Ok(());
+            }
+            Verb::CompareAndSwap { expected, new } => (expected, new),
+            Verb::FetchAndAdd { addend } => (addend, 0),
+        };
+        (request.wr.atomic.remote_addr, request.wr.atomic.rkey) = (address, key);
+        (request.wr.atomic.compare_add, request.wr.atomic.swap) = (compare_add, swap);
+        Ok(())
     }
 }

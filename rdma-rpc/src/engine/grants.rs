@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use rdma_core::{Buffer, Grant, Refused, Result, Revocation, Rights};
+use rdma_core::{Buffer, Grant, Memory, Refused, Result, Revocation, Rights};
 use slotmap::Key;
 
 use super::calls::{Calls, Outcome, Stage};
@@ -158,7 +158,9 @@ impl Connection {
                     self.announce(calls, &wanted, grant, loan, rights);
                     return true;
                 }
-                Err(Refused { error, returned }) => (error, Some((returned, loan))),
+                Err(Refused { error, returned }) => {
+                    (error, returned.into_buffer().map(|buffer| (buffer, loan)))
+                }
             },
             Err(error) => (error, None),
         };
@@ -207,7 +209,7 @@ impl Connection {
         let Some((key, grant)) = self.grants.revocations.pop_front() else {
             return Ok(false);
         };
-        if let Revocation::Done(buffer) = self
+        if let Revocation::Done(Memory::Buffer(buffer)) = self
             .queue_pair
             .revoke(grant, key.data().as_ffi())
             .map_err(|refused| refused.error)?

@@ -1,6 +1,6 @@
 //! Routes completions, and the frames inside them, to their sessions.
 
-use rdma_core::{Buffer, Completion, Operation, Result};
+use rdma_core::{Buffer, Completion, Memory, Operation, Result};
 use slotmap::KeyData;
 
 use super::connection::Connection;
@@ -32,16 +32,17 @@ impl Engine {
             tag,
             operation,
             result,
-            buffer,
+            memory,
             ..
         } = completion;
         let key = SessionKey::from(KeyData::from_ffi(user_data));
-        let buffer = match (result, buffer) {
+        let buffer = match (result, memory.and_then(Memory::into_buffer)) {
             (Ok(()), Some(buffer)) => buffer,
             (Ok(()), None) => return self.break_session(key, rdma_core::Error::Quarantined),
             (Err(status), _) => return self.break_session(key, status),
         };
-        if operation == Operation::Receive {
+        // A peer's write leaves the buffer empty, which is no valid message.
+        if matches!(operation, Operation::Receive | Operation::PeerWrite) {
             return self.message_arrived(key, buffer);
         }
         self.with_connection(key, |connection, context| match operation {

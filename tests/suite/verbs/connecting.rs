@@ -30,7 +30,7 @@ fn passive_target() {
     link.wait_until_ready(PATIENCE).unwrap();
     let grant = side
         .queue_pair
-        .grant(side.holding(&pattern(1, EXPOSED_BYTES)), Rights::all())
+        .grant(side.holding(&pattern(1, EXPOSED_BYTES)), Rights::READ_WRITE)
         .unwrap();
     let words = [grant.remote().address, grant.remote().key.into()].map(u64::to_le_bytes);
     side.queue_pair
@@ -47,7 +47,7 @@ fn dial_passive_target() -> (Peer, Side, Link, RemoteRegion) {
         .unwrap()
         .connect(&mut side.queue_pair)
         .unwrap();
-    let message = side.next().buffer.unwrap();
+    let message = side.next().into_buffer().unwrap();
     let [address, key] = [0, 1].map(|index| u64::from_le_bytes(message.as_chunks().0[index]));
     (
         peer,
@@ -70,7 +70,7 @@ fn greet_each_other(mut listener: Listener, address: String) {
             .connect(&mut side.queue_pair)
             .unwrap();
         assert_eq!(link.peer_data(), b"me");
-        assert_eq!(side.next().buffer.unwrap()[..], *b"hello");
+        assert_eq!(side.next().into_buffer().unwrap()[..], *b"hello");
     });
     let mut side = Side::new(&QueuePair::builder());
     let incoming = listener.accept(PATIENCE).unwrap();
@@ -155,7 +155,7 @@ fn a_sleeping_process_serves_reads_and_writes() {
     let (_peer, mut side, _link, region) = dial_passive_target();
     let read = side
         .run(Work::read(side.empty(EXPOSED_BYTES), region))
-        .buffer
+        .into_buffer()
         .unwrap();
     assert!(read[..] == pattern(1, EXPOSED_BYTES));
     assert_eq!(
@@ -166,7 +166,9 @@ fn a_sleeping_process_serves_reads_and_writes() {
         .result,
         Ok(())
     );
-    assert!(side.run(Work::read(read, region)).buffer.unwrap()[..] == pattern(2, EXPOSED_BYTES));
+    assert!(
+        side.run(Work::read(read, region)).into_buffer().unwrap()[..] == pattern(2, EXPOSED_BYTES)
+    );
 }
 
 fn a_killed_peer_closes_the_link_and_fails_the_next_request() {
@@ -175,7 +177,7 @@ fn a_killed_peer_closes_the_link_and_fails_the_next_request() {
     peer.kill();
     let failed = side.run(Work::read(side.empty(EXPOSED_BYTES), region));
     assert_eq!(
-        (failed.result, failed.buffer.unwrap().len()),
+        (failed.result, failed.into_buffer().unwrap().len()),
         (Err(Status::RetryExceeded), 0)
     );
     assert_eq!(link.check(), LinkState::Closed);

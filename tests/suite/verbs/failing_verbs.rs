@@ -90,8 +90,8 @@ fn when_a_post_fails_midway_only_unqueued_buffers_come_back_at_once() {
     assert_eq!(
         refused
             .returned
-            .iter()
-            .map(|buffer| buffer.capacity())
+            .into_iter()
+            .map(|memory| memory.into_buffer().unwrap().capacity())
             .collect::<Vec<_>>(),
         [2, 3]
     );

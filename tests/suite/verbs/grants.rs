@@ -26,12 +26,12 @@ fn assert_write_is_refused(peer: &mut Side, target: RemoteRegion) {
 fn owner_and_peer_see_each_others_writes() {
     with_and_without_windows(|owner, peer| {
         let mut expected = pattern(1, 10_000);
-        let mut grant = owner.grant_to(peer, owner.holding(&expected), Rights::all());
+        let mut grant = owner.grant_to(peer, owner.holding(&expected), Rights::READ_WRITE);
         grant.copy_in(3, b"owner").unwrap();
         expected[3..8].copy_from_slice(b"owner");
         assert_eq!(
             peer.run(Work::read(peer.empty(20_000), grant.remote()))
-                .buffer
+                .into_buffer()
                 .unwrap()[..],
             expected
         );
@@ -48,13 +48,16 @@ fn owner_and_peer_see_each_others_writes() {
 
 fn empty_grants_reads_and_writes_work() {
     with_and_without_windows(|owner, peer| {
-        let grant = owner.grant_to(peer, owner.empty(64), Rights::all());
+        let grant = owner.grant_to(peer, owner.empty(64), Rights::READ_WRITE);
         assert_eq!(
             peer.run(Work::write(peer.empty(0), grant.remote())).result,
             Ok(())
         );
         let read = peer.run(Work::read(peer.holding(b"old"), grant.remote()));
-        assert_eq!((read.result, read.buffer.unwrap().len()), (Ok(()), 0));
+        assert_eq!(
+            (read.result, read.into_buffer().unwrap().len()),
+            (Ok(()), 0)
+        );
         assert_eq!(owner.revoke(grant).capacity(), 64);
     });
 }
@@ -178,7 +181,7 @@ fn a_window_is_retired_before_its_first_key_comes_round_again() {
         source.copy_from_slice(&round.to_ne_bytes());
         source = peer
             .run(Work::write(source, grant.remote()))
-            .buffer
+            .into_buffer()
             .unwrap();
         buffer = owner.revoke(grant);
         assert_eq!(buffer[..], round.to_ne_bytes());

@@ -1,15 +1,24 @@
 //! `rdma-core`.
 
+pub mod completion_queues;
 pub mod connecting;
 pub mod devices;
 pub mod failing_verbs;
 pub mod grants;
+pub mod injected_faults;
+pub mod memory;
+pub mod operations;
 pub mod queues;
+pub mod registering;
+pub mod shared_queues;
+pub mod states;
 pub mod teardown;
+pub mod unreliable;
 
+use rdma_kit::transport::Connected;
 use rdma_kit::{
-    Buffer, Completion, CompletionQueue, Grant, Operation, ProtectionDomain, QueuePair,
-    QueuePairBuilder, Revocation, Rights, Work,
+    Buffer, Completion, CompletionQueue, Grant, Limits, Memory, Operation, ProtectionDomain,
+    QueuePair, QueuePairBuilder, Revocation, Rights, Work,
 };
 
 use crate::support::harness::skip;
@@ -32,7 +41,7 @@ pub fn pair_with(settings: &QueuePairBuilder) -> (Side, Side) {
     (left, right)
 }
 
-pub fn join(left: &mut QueuePair, right: &mut QueuePair) {
+pub fn join<T: Connected>(left: &mut QueuePair<T>, right: &mut QueuePair<T>) {
     let (here, there) = (left.address(None).unwrap(), right.address(None).unwrap());
     left.connect(&here, &there).unwrap();
     right.connect(&there, &here).unwrap();
@@ -44,12 +53,17 @@ pub fn next_completion(completions: &mut CompletionQueue) -> Completion {
         .expect("a completion")
 }
 
+/// Skips the test unless the device `has` the capability.
+pub fn require(capability: &str, has: impl FnOnce(&Limits) -> bool) {
+    if !has(domain().device().limits()) {
+        skip(&format!("the device has no {capability}"));
+    }
+}
+
 /// Settings that use windows on every device that has them. Elsewhere it skips the test.
 #[allow(unsafe_code, reason = "exercises the windows of Soft-RoCE too")]
 pub fn with_windows() -> QueuePairBuilder {
-    if !domain().device().limits().memory_windows {
-        skip("the device has no type 2 memory windows");
-    }
+    require("memory windows", |limits| limits.memory_windows);
     // SAFETY: tests that use these settings stay within their grants.
     unsafe { QueuePair::builder().trust_peer_with_windows() }
 }
@@ -65,7 +79,10 @@ pub fn grant_settings() -> Vec<QueuePairBuilder> {
 
 impl Side {
     pub fn new(settings: &QueuePairBuilder) -> Self {
-        let domain = domain();
+        Self::in_domain(domain(), settings)
+    }
+
+    pub fn in_domain(domain: ProtectionDomain, settings: &QueuePairBuilder) -> Self {
         let mut completions = CompletionQueue::new(domain.device(), 128).unwrap();
         Self {
             queue_pair: settings.build(&domain, &mut completions).unwrap(),
@@ -96,8 +113,13 @@ impl Side {
     }
 
     /// Grants, and tells the peer on the same queue, which orders its accesses after the grant.
-    pub fn grant_to(&mut self, peer: &mut Self, buffer: Buffer, rights: Rights) -> Grant {
-        let grant = self.queue_pair.grant(buffer, rights).unwrap();
+    pub fn grant_to(
+        &mut self,
+        peer: &mut Self,
+        memory: impl Into<Memory>,
+        rights: Rights,
+    ) -> Grant {
+        let grant = self.queue_pair.grant(memory, rights).unwrap();
         peer.expect_message(0);
         assert_eq!(self.run(Work::send(self.empty(0))).result, Ok(()));
         assert_eq!(peer.next().result, Ok(()));
@@ -105,15 +127,19 @@ impl Side {
     }
 
     pub fn revoke(&mut self, grant: Grant) -> Buffer {
+        self.revoke_memory(grant).into_buffer().unwrap()
+    }
+
+    pub fn revoke_memory(&mut self, grant: Grant) -> Memory {
         match self.queue_pair.revoke(grant, 9).unwrap() {
-            Revocation::Done(buffer) => buffer,
+            Revocation::Done(memory) => memory,
             Revocation::Queued => {
                 let completion = self.next();
                 assert_eq!(
                     (completion.operation, completion.tag),
                     (Operation::Revoke, 9)
                 );
-                completion.buffer.unwrap()
+                completion.memory.unwrap()
             }
         }
     }

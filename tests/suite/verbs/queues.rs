@@ -22,13 +22,13 @@ fn messages_of_every_size_arrive_whole_and_both_buffers_return() {
             (sent.operation, sent.tag, sent.result),
             (Operation::Send, 6, Ok(()))
         );
-        assert_eq!(sent.buffer.unwrap()[..], bytes);
+        assert_eq!(sent.into_buffer().unwrap()[..], bytes);
         let received = receiver.next();
         assert_eq!(
             (received.operation, received.tag, received.immediate),
             (Operation::Receive, 5, None)
         );
-        assert_eq!(received.buffer.unwrap()[..], bytes);
+        assert_eq!(received.into_buffer().unwrap()[..], bytes);
     }
 }
 
@@ -39,7 +39,7 @@ fn a_short_message_from_a_buffer_that_held_a_long_one_leaks_nothing() {
     buffer.extend_from_slice(b"hi").unwrap();
     receiver.expect_message(512);
     sender.run(Work::send(buffer));
-    let mut received = receiver.next().buffer.unwrap();
+    let mut received = receiver.next().into_buffer().unwrap();
     received.set_len(512).unwrap();
     assert_eq!(
         (&received[..2], &received[2..]),
@@ -52,7 +52,7 @@ fn sides_with_different_mtus_transfer_on_the_smaller() {
     let mut large = Side::new(&QueuePair::builder());
     join(&mut small.queue_pair, &mut large.queue_pair);
     let bytes = pattern(1, 65_536);
-    let grant = small.grant_to(&mut large, small.holding(&[0; 65_536]), Rights::all());
+    let grant = small.grant_to(&mut large, small.holding(&[0; 65_536]), Rights::READ_WRITE);
     assert_eq!(
         large
             .run(Work::write(large.holding(&bytes), grant.remote()))
@@ -62,7 +62,7 @@ fn sides_with_different_mtus_transfer_on_the_smaller() {
     assert_eq!(
         large
             .run(Work::read(large.empty(65_536), grant.remote()))
-            .buffer
+            .into_buffer()
             .unwrap()[..],
         bytes
     );
@@ -88,7 +88,7 @@ fn ten_thousand_batched_writes_at_depth_sixteen_all_return_in_order() {
         batch.submit().unwrap();
         for completion in writer.completions.wait(PATIENCE).unwrap() {
             assert_eq!((completion.tag, completion.result), (returned, Ok(())));
-            idle.push(completion.buffer.unwrap());
+            idle.push(completion.into_buffer().unwrap());
             returned += 1;
         }
     }
@@ -110,7 +110,7 @@ fn inline_sends_free_their_own_slots_and_have_no_completions() {
                 .queue_pair
                 .post(Work::send_inline(&[number]))
                 .unwrap();
-            buffer = receiver.next().buffer.unwrap();
+            buffer = receiver.next().into_buffer().unwrap();
             assert_eq!(buffer[..], [number]);
         }
     }
@@ -180,7 +180,7 @@ fn a_message_longer_than_its_receive_fails_both_sides_and_is_not_cut() {
         "{sent:?}"
     );
     let received = receiver.next();
-    assert!(received.result.is_err() && received.buffer.unwrap().is_empty());
+    assert!(received.result.is_err() && received.into_buffer().unwrap().is_empty());
 }
 
 fn with_no_retries_a_send_that_finds_no_receive_fails() {
@@ -201,7 +201,7 @@ fn a_completion_queue_refuses_queue_pairs_that_could_overrun_it() {
     let refused = settings.build(&domain, &mut completions).unwrap_err();
     assert!(matches!(
         refused,
-        Error::CompletionQueueFull { needed: 8, free: 0 }
+        Error::CompletionQueueFull { needed: 4, free: 0 }
     ));
     for round in 0..50 {
         (0..4).for_each(|_| {
@@ -245,7 +245,7 @@ fn connections_on_one_completion_queue_each_get_their_own_results() {
     }
     let mut ended: Vec<_> = (0..16)
         .map(|_| next_completion(&mut completions))
-        .map(|done| (done.user_data, done.buffer.unwrap()[0]))
+        .map(|done| (done.user_data, done.into_buffer().unwrap()[0]))
         .collect();
     ended.sort();
     let expected: Vec<_> = [0, 100]
@@ -274,7 +274,7 @@ fn one_thread_posts_while_another_sleeps_on_the_completions() {
         for tag in 0..2_000 {
             let completion = next_completion(&mut completions);
             assert_eq!((completion.tag, completion.result), (tag, Ok(())));
-            give_back.send(completion.buffer.unwrap()).unwrap();
+            give_back.send(completion.into_buffer().unwrap()).unwrap();
         }
     });
     for tag in 0..2_000 {
@@ -303,8 +303,8 @@ fn posting_and_polling_allocate_nothing() {
         receiver.queue_pair.receive(incoming, 0).unwrap();
         buffers = sender
             .run(Work::send(outgoing))
-            .buffer
-            .zip(receiver.next().buffer);
+            .into_buffer()
+            .zip(receiver.next().into_buffer());
     });
     assert_eq!(allocated, 0);
 }

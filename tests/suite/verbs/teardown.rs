@@ -15,7 +15,7 @@ fn handles_drop_in_every_order_with_work_in_flight() {
         owner.expect_message(64);
         let grant = owner
             .queue_pair
-            .grant(owner.holding(&[1; 64]), Rights::all())
+            .grant(owner.holding(&[1; 64]), Rights::READ_WRITE)
             .unwrap();
         // The peer has no receive, so this send is being retried.
         owner
@@ -57,7 +57,7 @@ fn dropping_a_queue_pair_ends_each_request_once() {
         .completions
         .poll()
         .unwrap()
-        .map(|done| (done.tag, done.operation, done.result, done.buffer.is_some()))
+        .map(|done| (done.tag, done.operation, done.result, done.memory.is_some()))
         .collect();
     ended.sort_by_key(|(tag, ..)| *tag);
     let operation = |tag| {
@@ -76,7 +76,11 @@ fn dropping_a_queue_pair_ends_each_request_once() {
 
 fn a_grant_can_still_be_read_after_its_queue_pair_is_gone() {
     let (mut owner, mut peer) = pair();
-    let grant = owner.grant_to(&mut peer, owner.holding(&7u64.to_ne_bytes()), Rights::all());
+    let grant = owner.grant_to(
+        &mut peer,
+        owner.holding(&7u64.to_ne_bytes()),
+        Rights::READ_WRITE,
+    );
     drop(owner);
     assert_eq!(grant.load(0).unwrap(), 7);
 }
@@ -99,7 +103,7 @@ fn a_forgotten_batch_is_never_posted_and_a_dropped_one_is() {
     assert_eq!(batch.room(), room);
     batch.push(Work::send_inline(b"dropped")).unwrap();
     drop(batch);
-    assert_eq!(receiver.next().buffer.unwrap()[..], *b"dropped");
+    assert_eq!(receiver.next().into_buffer().unwrap()[..], *b"dropped");
 }
 
 roles!(TESTS:

@@ -1,0 +1,115 @@
+//! Host memory that is registered for local access, and what keeps it alive.
+
+#![allow(unsafe_code, reason = "owns raw memory")]
+
+use std::any::{Any, TypeId};
+use std::ptr::NonNull;
+
+use super::registration::{Keys, Registered};
+use super::{Block, Home, MemoryOptions, Registration};
+use crate::{Error, ProtectionDomain, Refused, Result};
+
+type Anything = Box<dyn Any + Send + Sync>;
+
+/// Shared by the blocks that it is divided into.
+pub(super) struct Region {
+    pub(super) keys: Keys,
+    pub(super) take_back: fn(Block),
+    home_type: TypeId,
+    home: Anything,
+    /// A `Registered<Lender<_>>`, or the buffer that was split.
+    backing: Anything,
+}
+
+/// A value whose bytes are borrowed for as long as it is in here. It is behind a raw pointer,
+/// because moving it, or even a `Box` of it, would end that borrow.
+struct Lender<T>(NonNull<T>);
+
+// SAFETY: it owns the value.
+unsafe impl<T: Send> Send for Lender<T> {}
+// SAFETY: shared access never reaches the value.
+unsafe impl<T: Send> Sync for Lender<T> {}
+
+impl<T> Lender<T> {
+    fn into_inner(self) -> T {
+        // SAFETY: the pointer came from a box, and `Drop` does not run.
+        *unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0.as_ptr()) }
+    }
+}
+
+impl<T> Drop for Lender<T> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box, and is not used again.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl Region {
+    /// Registers the bytes of `owner`. They are the caller's to use for as long as the region lives.
+    pub(super) fn register<T: AsMut<[u8]> + Send + 'static>(
+        domain: &ProtectionDomain,
+        owner: T,
+        options: MemoryOptions,
+        home: impl Home,
+    ) -> Result<(Self, NonNull<[u8]>), Refused<T>> {
+        let mut lender = Lender(NonNull::from(Box::leak(Box::new(owner))));
+        // SAFETY: this is the only borrow of the value until the lender is taken apart.
+        let bytes = NonNull::from(unsafe { lender.0.as_mut() }.as_mut());
+        let registration = options
+            .local_access(domain)
+            .and_then(|access| match bytes.len() {
+                0 => Err(Error::InvalidInput(
+                    "empty memory cannot be registered".into(),
+                )),
+                // SAFETY: `Registered` keeps the lender until the device has let go.
+                length => unsafe {
+                    Registration::of_range(domain, bytes.as_ptr().cast(), length, access)
+                },
+            });
+        match registration {
+            Ok(registration) => Ok((
+                Self::new(
+                    registration.keys().clone(),
+                    Registered::new(registration, lender),
+                    home,
+                ),
+                bytes,
+            )),
+            Err(error) => Err(Refused {
+                error,
+                returned: lender.into_inner(),
+            }),
+        }
+    }
+
+    /// `backing` must keep the memory behind `keys` registered.
+    pub(super) fn new<H: Home>(keys: Keys, backing: impl Any + Send + Sync, home: H) -> Self {
+        Self {
+            keys,
+            take_back: H::take_back,
+            home_type: TypeId::of::<H>(),
+            home: Box::new(home),
+            backing: Box::new(backing),
+        }
+    }
+
+    #[inline]
+    pub(super) fn home<H: Home>(&self) -> Option<&H> {
+        let home: *const (dyn Any + Send + Sync) = &*self.home;
+        // SAFETY: `home_type` is the type in the box; storing it saves `Any`'s virtual call.
+        (self.home_type == TypeId::of::<H>()).then(|| unsafe { &*home.cast::<H>() })
+    }
+
+    pub(super) fn is_owned_by<T: 'static>(&self) -> bool {
+        self.backing.is::<Registered<Lender<T>>>()
+    }
+
+    /// Deregisters, and gives the owner if it is a `T` and the device has let go.
+    pub(super) fn into_owner<T: 'static>(self) -> Option<T> {
+        self.backing
+            .downcast::<Registered<Lender<T>>>()
+            .ok()?
+            .release()
+            .map(Lender::into_inner)
+    }
+}

@@ -1,0 +1,301 @@
+//! Turns work into the device's requests, and decides which of them are signaled.
+//!
+//! A request is signaled if half the queue has gone by without a signal, or if it is the last of a
+//! post and something since the last signal awaits a completion. So slots always come free, and no
+//! memory waits for later traffic.
+
+#![allow(unsafe_code, reason = "calls verbs")]
+
+mod control;
+mod recovery;
+
+use std::ptr::{self, NonNull};
+
+use rdma_sys_gen as sys;
+
+use super::slot::{Kind, Slot, Slots};
+use super::transport::Transport;
+use super::work::Work;
+use crate::error::invalid;
+use crate::{Error, Memory, Operation, ProtectionDomain, Refused, Result, Status};
+
+/// Longer runs save nothing more, and make a poll retire many slots at once.
+const MAX_UNSIGNALED: u32 = 64;
+
+#[derive(Clone, Copy)]
+pub(super) struct SendLimits {
+    pub(super) max_segments: u32,
+    pub(super) max_inline: u32,
+    pub(super) max_message_size: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Closed {
+    NotConnected,
+    /// A slot may have no request behind it, and a later completion would pass it off as a success.
+    Failed,
+}
+
+pub(crate) struct SendQueue {
+    raw: NonNull<sys::ibv_qp>,
+    domain: ProtectionDomain,
+    slots: Slots,
+    /// The first `staged` are waiting for `submit`, and match the newest slots.
+    requests: Box<[sys::ibv_send_wr]>,
+    /// `max_segments` for each request.
+    ranges: Box<[sys::ibv_sge]>,
+    staged: usize,
+    unsignaled: u32,
+    signal_interval: u32,
+    unsignaled_are_awaited: bool,
+    /// Why nothing may be posted, if so.
+    closed: Option<Closed>,
+    limits: SendLimits,
+}
+
+// SAFETY: verbs may be called from any thread, and the pointers in `requests` are only read by the
+// `submit` that follows their staging.
+unsafe impl Send for SendQueue {}
+// SAFETY: shared access reads no pointer.
+unsafe impl Sync for SendQueue {}
+
+impl SendQueue {
+    /// # Safety
+    /// `raw` must be live, and the slots' tenancy not ended, whenever a method is called.
+    pub(super) unsafe fn new(
+        raw: NonNull<sys::ibv_qp>,
+        domain: ProtectionDomain,
+        slots: Slots,
+        limits: SendLimits,
+    ) -> Self {
+        let depth = slots.ring.room();
+        Self {
+            raw,
+            domain,
+            slots,
+            requests: vec![sys::ibv_send_wr::default(); depth as usize].into(),
+            ranges: vec![sys::ibv_sge::default(); depth as usize * limits.max_segments as usize]
+                .into(),
+            staged: 0,
+            unsignaled: 0,
+            signal_interval: (depth / 2).clamp(1, MAX_UNSIGNALED),
+            unsignaled_are_awaited: false,
+            closed: Some(Closed::NotConnected),
+            limits,
+        }
+    }
+
+    /// The error of a queue pair that has lost its send queue.
+    pub(super) fn missing() -> Error {
+        invalid!("the queue pair's reset failed; reset it again or drop it")
+    }
+
+    /// Every use starts here, because a forgotten [`Batch`](super::Batch) may have left requests
+    /// whose inline bytes are gone.
+    #[inline]
+    pub(super) fn settled(&mut self) -> &mut Self {
+        if self.staged > 0 {
+            self.discard_staged();
+        }
+        self
+    }
+
+    pub(super) fn set_connected(&mut self) {
+        self.closed
+            .take_if(|closed| *closed == Closed::NotConnected);
+    }
+
+    pub(crate) fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    #[inline]
+    pub(super) fn room(&self) -> u32 {
+        self.slots.ring.room()
+    }
+
+    #[inline]
+    pub(crate) fn check_room(&self) -> Result<()> {
+        match self.closed {
+            Some(Closed::NotConnected) => Err(invalid!("the queue pair is not connected yet")),
+            Some(Closed::Failed) => Err(Status::Flushed.into()),
+            None if self.room() == 0 => Err(Error::QueueFull),
+            None => Ok(()),
+        }
+    }
+
+    /// # Safety
+    /// Inline bytes must stay valid until `submit` or `settled`.
+    #[inline(always)]
+    pub(super) unsafe fn stage<T: Transport>(
+        &mut self,
+        work: Work<'_, T>,
+    ) -> Result<(), Refused<Option<Memory>>> {
+        match self.prepare(&work) {
+            Ok(kind) => {
+                // SAFETY: `prepare` found room.
+                unsafe {
+                    self.push(Slot {
+                        memory: work.memory,
+                        _destination: work.destination,
+                        tag: work.plan.tag,
+                        kind,
+                    })
+                };
+                Ok(())
+            }
+            Err(error) => Err(Refused {
+                error,
+                returned: work.memory,
+            }),
+        }
+    }
+
+    /// Checks the work and writes the next request. Providers disagree on their errors for bad
+    /// requests, and some do not check at all.
+    #[inline(always)]
+    fn prepare<T: Transport>(&mut self, work: &Work<'_, T>) -> Result<Kind> {
+        self.check_room()?;
+        let SendLimits {
+            max_segments,
+            max_inline,
+            max_message_size,
+        } = self.limits;
+        let ranges =
+            &mut self.ranges[self.staged * max_segments as usize..][..max_segments as usize];
+        let (count, bytes, on_host) = match &work.memory {
+            Some(memory) => memory
+                .describe(&self.domain, work.plan.usage(), ranges)
+                .map(|extent| (extent.ranges, extent.bytes, extent.on_host))?,
+            None => {
+                let length = work.inline.len();
+                if length > max_inline as usize {
+                    return Err(invalid!(
+                        "{length} bytes exceed the inline limit of {max_inline}; use a buffer"
+                    ));
+                }
+                ranges[0] = sys::ibv_sge {
+                    addr: work.inline.as_ptr().expose_provenance() as u64,
+                    length: length as u32,
+                    lkey: 0,
+                };
+                (usize::from(length > 0), length as u64, true)
+            }
+        };
+        if bytes > max_message_size.into() {
+            return Err(invalid!(
+                "{bytes} bytes exceed the message limit of {max_message_size}"
+            ));
+        }
+        let kind = work.plan.kind(bytes, work.memory.is_none())?;
+        let fetches = matches!(kind, Kind::Fetching { .. });
+        if fetches {
+            self.check_fetch(work.plan.operation(), count)?;
+        }
+        let request = &mut self.requests[self.staged];
+        work.plan.encode(request)?;
+        if let Some(destination) = &work.destination {
+            if *destination.domain() != self.domain {
+                return Err(invalid!(
+                    "the address handle belongs to another protection domain"
+                ));
+            }
+            destination.aim(request);
+        }
+        let inline = !fetches && on_host && (1..=max_inline.into()).contains(&bytes);
+        request.send_flags = work.plan.flags | if inline { sys::IBV_SEND_INLINE } else { 0 };
+        request.num_sge = count as i32;
+        Ok(kind)
+    }
+
+    fn check_fetch(&self, operation: Operation, ranges: usize) -> Result<()> {
+        let limits = self.domain.device().limits();
+        let most = match operation {
+            Operation::Atomic if !limits.atomics => {
+                return Err(self.domain.context().unsupported("atomics"));
+            }
+            Operation::Atomic => 1,
+            _ => limits.max_read_segments as usize,
+        };
+        if ranges > most {
+            Err(invalid!(
+                "this device scatters such work into at most {most} pieces, not {ranges}"
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Stages the next request, which is written already.
+    ///
+    /// # Safety
+    /// There must be room.
+    #[inline(always)]
+    unsafe fn push(&mut self, slot: Slot) {
+        let request = &mut self.requests[self.staged];
+        self.staged += 1;
+        self.unsignaled += 1;
+        self.unsignaled_are_awaited |= !matches!(slot.kind, Kind::Silent(_));
+        if self.unsignaled >= self.signal_interval
+            || request.send_flags & sys::IBV_SEND_SIGNALED != 0
+        {
+            request.send_flags |= sys::IBV_SEND_SIGNALED;
+            (self.unsignaled, self.unsignaled_are_awaited) = (0, false);
+        }
+        // SAFETY: the caller found room.
+        request.wr_id = self
+            .slots
+            .id
+            .with_sequence(unsafe { self.slots.ring.stage(slot) });
+    }
+
+    /// Posts what is staged. On an error, only requests that the device never queued are undone.
+    #[inline]
+    pub(super) fn submit(&mut self) -> Result<(), Refused<Vec<Memory>>> {
+        self.post_staged().or_else(|failure| self.recover(failure))
+    }
+
+    #[inline]
+    fn post_staged(&mut self) -> Result<(), recovery::FailedPost> {
+        let Some(last) = self.staged.checked_sub(1) else {
+            return Ok(());
+        };
+        if self.unsignaled_are_awaited {
+            self.requests[last].send_flags |= sys::IBV_SEND_SIGNALED;
+            (self.unsignaled, self.unsignaled_are_awaited) = (0, false);
+        }
+        let (requests, ranges) = (self.requests.as_mut_ptr(), self.ranges.as_mut_ptr());
+        let mut first = ptr::null_mut();
+        // SAFETY: the staged requests and their ranges are in bounds. Their memory is in the ring
+        // until they complete, and their inline bytes are valid by `stage`'s contract.
+        unsafe {
+            for index in (0..=last).rev() {
+                let request = requests.add(index);
+                ((*request).next, (*request).sg_list) =
+                    (first, ranges.add(index * self.limits.max_segments as usize));
+                first = request;
+            }
+            self.post_list(first)
+        }
+    }
+
+    /// # Safety
+    /// `first` must start a valid list of the staged requests.
+    #[inline]
+    unsafe fn post_list(
+        &mut self,
+        first: *mut sys::ibv_send_wr,
+    ) -> Result<(), recovery::FailedPost> {
+        let mut refused = ptr::null_mut();
+        // The completion can be polled on another thread before the post returns.
+        self.slots.ring.publish();
+        // SAFETY: the queue pair is live, and the caller vouches for the list.
+        match unsafe { sys::ibv_post_send(self.raw.as_ptr(), first, &mut refused) } {
+            0 => {
+                self.staged = 0;
+                Ok(())
+            }
+            code => Err(recovery::FailedPost { code, refused }),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Moving a queue pair through its states, by hand or in one step.
+
+use std::net::IpAddr;
+
+use rdma_sys_gen as sys;
+
+use super::transitions;
+use crate::device::Route;
+use crate::error::invalid;
+use crate::transport::{Connected, Transport};
+use crate::{Attributes, Path, QueueAddress, QueuePair, QueueState, Result, Rights};
+
+/// rxe takes 7 for "never give up", and would not report a dead peer.
+const RETRIES: u8 = 6;
+/// 0.64 ms.
+const RECEIVER_NOT_READY_TIMER: u8 = 12;
+
+impl<T: Transport> QueuePair<T> {
+    /// What a peer needs in order to reach this queue pair.
+    ///
+    /// `local_ip` is this host's address on a route to the peer, if one is known, and selects the
+    /// GID. [`Dialer`](crate::Dialer) and [`Listener`](crate::Listener) exchange addresses for you.
+    pub fn address(&self, local_ip: Option<IpAddr>) -> Result<QueueAddress> {
+        self.address_on(Route {
+            local_ip,
+            peer: None,
+        })
+    }
+
+    /// The attributes in force. The state is the device's own, so it shows a failure too.
+    #[doc(alias = "ibv_query_qp")]
+    pub fn query(&self) -> Result<Attributes> {
+        Ok(Attributes::from_raw(&self.raw().query()?, T::CODE))
+    }
+
+    /// Changes state or attributes by hand. A refusal names the attribute, and changes nothing.
+    #[doc(alias = "ibv_modify_qp")]
+    pub fn modify(&mut self, attributes: &Attributes) -> Result<()> {
+        let from = self.query()?.state.unwrap_or(QueueState::Reset);
+        self.modify_from(from, attributes)
+    }
+
+    pub(crate) fn address_on(&self, route: Route) -> Result<QueueAddress> {
+        let device = self.domain().device();
+        let (port, entry) = (device.port()?, device.choose_gid(route)?);
+        Ok(QueueAddress {
+            gid: entry.gid,
+            gid_index: entry.index,
+            lid: port.lid,
+            queue_pair: self.number(),
+            first_packet: self.first_packet(),
+            mtu: port.mtu.min(self.settings().mtu),
+            reads_served: device.limits().max_reads_served,
+        })
+    }
+
+    pub(super) fn path(&self, local: &QueueAddress, remote: &QueueAddress) -> Result<Path> {
+        let mut path = Path::between(&self.domain().device().port()?, local, remote);
+        path.service_level = self.settings().service_level;
+        if let Some(route) = &mut path.global {
+            route.traffic_class = self.settings().traffic_class;
+        }
+        Ok(path)
+    }
+
+    /// Takes a new or reset queue pair as far as it can go without a peer.
+    pub(super) fn initialize(&mut self) -> Result<()> {
+        let device = self.domain().device();
+        let datagrams = T::CODE == sys::IBV_QPT_UD;
+        // Keys decide what a peer can reach, and only grants have remote keys.
+        let rights = match T::CODE {
+            sys::IBV_QPT_UC => Rights::WRITE,
+            _ if device.limits().atomics => Rights::all(),
+            _ => Rights::READ_WRITE,
+        };
+        let init = Attributes {
+            port: Some(device.port_number()),
+            partition_index: Some(0),
+            queue_key: datagrams.then_some(self.settings().queue_key),
+            rights: (!datagrams).then_some(rights),
+            ..Attributes::moving_to(QueueState::Init)
+        };
+        self.modify_from(QueueState::Reset, &init)?;
+        if datagrams {
+            self.modify_from(
+                QueueState::Init,
+                &Attributes::moving_to(QueueState::ReadyToReceive),
+            )?;
+            self.modify_from(QueueState::ReadyToReceive, &self.start_sending())?;
+        }
+        Ok(())
+    }
+
+    fn start_sending(&self) -> Attributes {
+        Attributes {
+            send_packet: Some(self.first_packet()),
+            ..Attributes::moving_to(QueueState::ReadyToSend)
+        }
+    }
+
+    fn modify_from(&mut self, from: QueueState, attributes: &Attributes) -> Result<()> {
+        transitions::check(T::CODE, from, attributes, self.domain().device().limits())?;
+        self.raw().modify(attributes)?;
+        if attributes.state == Some(QueueState::ReadyToSend) {
+            self.mark_connected();
+        }
+        Ok(())
+    }
+}
+
+impl<T: Connected> QueuePair<T> {
+    /// Connects to `remote`, with the MTU and read depth that both sides can do. `local` is the
+    /// [`address`](Self::address) that the peer was given.
+    pub fn connect(&mut self, local: &QueueAddress, remote: &QueueAddress) -> Result<()> {
+        if (local.queue_pair, local.first_packet) != (self.number(), self.first_packet()) {
+            return Err(invalid!(
+                "the local address is another queue pair's; are the two addresses swapped?"
+            ));
+        }
+        let (reliable, settings) = (T::CODE == sys::IBV_QPT_RC, self.settings());
+        let receiving = Attributes {
+            path: Some(self.path(local, remote)?),
+            mtu: Some(local.mtu.min(remote.mtu)),
+            remote_queue_pair: Some(remote.queue_pair),
+            receive_packet: Some(remote.first_packet),
+            reads_served: reliable.then_some(local.reads_served),
+            receiver_not_ready_timer: reliable.then_some(RECEIVER_NOT_READY_TIMER),
+            ..Attributes::moving_to(QueueState::ReadyToReceive)
+        };
+        let sending = Attributes {
+            reads_issued: reliable.then_some(
+                self.domain()
+                    .device()
+                    .limits()
+                    .max_reads_issued
+                    .min(remote.reads_served),
+            ),
+            ack_timeout: reliable.then_some(settings.ack_timeout),
+            retries: reliable.then_some(RETRIES),
+            receiver_not_ready_retries: reliable.then_some(settings.receiver_not_ready_retries),
+            ..self.start_sending()
+        };
+        self.modify(&receiving)?;
+        self.modify_from(QueueState::ReadyToReceive, &sending)
+    }
+}

@@ -1,0 +1,229 @@
+//! What only the software device can provoke. These open `soft0` whatever `RDMA_DEVICE` says.
+
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use rdma_kit::mempool::Pool;
+use rdma_kit::soft::{Faults, Verb, with_profile};
+use rdma_kit::{
+    Buffer, CompletionQueue, Device, Error, EventKind, EventSubject, ProtectionDomain, QueuePair,
+    QueuePairBuilder, RemoteRegion, Rights, SharedReceiveQueue, Status, Work, registered_bytes,
+};
+use rustix::io::Errno;
+
+use super::{Side, join};
+use crate::support::harness::pass_with_leaks;
+use crate::support::{PATIENCE, assert_mentions};
+
+fn open(profile: &str) -> (Device, Faults) {
+    let device = with_profile(profile, || Device::open("soft0")).unwrap();
+    let faults = Faults::of(device.as_raw()).unwrap();
+    (device, faults)
+}
+
+/// The faults are those of the first side.
+fn faulty_pair(profile: &str, settings: &QueuePairBuilder) -> (Side, Side, Faults) {
+    let [(mut side, faults), (mut peer, _)] = [(); 2].map(|()| {
+        let (device, faults) = open(profile);
+        (
+            Side::in_domain(ProtectionDomain::new(&device).unwrap(), settings),
+            faults,
+        )
+    });
+    join(&mut side.queue_pair, &mut peer.queue_pair);
+    (side, peer, faults)
+}
+
+fn fail_next(faults: &Faults, verb: Verb) {
+    faults.fail(verb, NonZeroU32::MIN, Errno::IO.raw_os_error());
+}
+
+fn set_up_everything(device: &Device) -> Result<(), Error> {
+    let domain = ProtectionDomain::new(device)?;
+    let mut completions = CompletionQueue::new(device, 256)?;
+    let mut shared = SharedReceiveQueue::builder(4).build(&domain, &mut completions)?;
+    shared.receive(Buffer::allocate(&domain, 8)?, 0)?;
+    let settings = QueuePair::builder().max_inline(0);
+    let mut left = settings.build(&domain, &mut completions)?;
+    let right = settings
+        .shared_receives(&shared)
+        .build(&domain, &mut completions)?;
+    left.connect(&left.address(None)?, &right.address(None)?)
+}
+
+fn each_set_up_step_can_fail_and_nothing_leaks() {
+    let (device, faults) = open("default");
+    let failures = (1..100).take_while(|&step| {
+        faults.fail(
+            Verb::AnySetUp,
+            NonZeroU32::new(step).unwrap(),
+            Errno::IO.raw_os_error(),
+        );
+        let failed = set_up_everything(&device)
+            .map_err(|error| assert_mentions(error, "failed on soft0: Input/output error"))
+            .is_err();
+        assert_eq!(registered_bytes(), 0);
+        failed
+    });
+    assert_eq!(failures.count(), 11);
+}
+
+fn a_completion_that_lands_before_arming_needs_no_further_traffic() {
+    let (mut side, mut peer, faults) = faulty_pair("default", &QueuePair::builder());
+    side.expect_message(8);
+    faults.hold_completions_until_armed();
+    assert_eq!(
+        peer.run(Work::send_inline(b"once").signaled()).result,
+        Ok(())
+    );
+    assert!(side.completions.poll().unwrap().is_idle());
+    // No event comes, so only the poll after arming can find it within no time at all.
+    assert_eq!(side.completions.wait(Duration::ZERO).unwrap().count(), 1);
+}
+
+fn receives_that_overtake_sends_never_overflow_the_send_queue() {
+    let (mut side, mut peer, _) = faulty_pair("reorder=7", &QueuePair::builder().send_depth(2));
+    let mut ends = [(&mut side, 1), (&mut peer, 0)];
+    ends.iter_mut()
+        .for_each(|(end, _)| (0..2).for_each(|_| end.expect_message(8)));
+    let (mut sent, deadline) = (0, Instant::now() + PATIENCE);
+    while sent < 2_000 {
+        assert!(Instant::now() < deadline, "stuck after {sent} messages");
+        for (end, owed) in &mut ends {
+            if let Some(received) = end.completions.poll().unwrap().next() {
+                assert_eq!(received.result, Ok(()));
+                end.queue_pair.receive(received.memory.unwrap(), 0).unwrap();
+                *owed += 1;
+            }
+            if *owed > 0 && end.queue_pair.send_room() > 0 {
+                end.queue_pair.post(Work::send_inline(b"ping")).unwrap();
+                (*owed, sent) = (*owed - 1, sent + 1);
+            }
+        }
+    }
+}
+
+fn a_delayed_read_keeps_its_buffer_until_it_ends() {
+    let (mut reader, mut owner, faults) = faulty_pair("default", &QueuePair::builder());
+    let grant = owner.grant_to(&mut reader, owner.holding(b"late"), Rights::READ);
+    let pool = Pool::new(&reader.domain, 4, 1).unwrap();
+    faults.hold_transfers(true);
+    reader
+        .queue_pair
+        .post(Work::read(pool.try_take().unwrap(), grant.remote()))
+        .unwrap();
+    assert!(reader.completions.poll().unwrap().is_idle() && pool.try_take().is_err());
+    faults.hold_transfers(false);
+    assert_eq!(reader.next().into_buffer().unwrap()[..], *b"late");
+    assert!(pool.try_take().is_ok());
+}
+
+fn two_thousand_connections_on_a_small_device_work_or_are_refused_clearly() {
+    let (device, _) = open("small");
+    assert_mentions(
+        CompletionQueue::new(&device, 8_000).unwrap_err(),
+        "holds 1 to 4096 entries",
+    );
+    let (domain, mut completions) = (
+        ProtectionDomain::new(&device).unwrap(),
+        CompletionQueue::new(&device, 4_096).unwrap(),
+    );
+    let settings = QueuePair::builder().send_depth(2).receive_depth(2);
+    let built: Vec<_> = (0..2_000)
+        .map(|_| settings.build(&domain, &mut completions))
+        .collect();
+    assert!(built[..1_024].iter().all(Result::is_ok));
+    assert!(
+        built[1_024..]
+            .iter()
+            .all(|refused| matches!(refused, Err(Error::CompletionQueueFull { .. })))
+    );
+}
+
+fn port_changes_and_violations_are_reported_as_events() {
+    let (owner, mut peer, faults) = faulty_pair("default", &QueuePair::builder().user_data(31));
+    let next_event = || {
+        owner
+            .domain
+            .device()
+            .next_event(PATIENCE)
+            .unwrap()
+            .map(|event| (event.kind, event.subject))
+    };
+    for (up, kind) in [(false, EventKind::PortDown), (true, EventKind::PortUp)] {
+        faults.set_port_up(up);
+        assert_eq!(next_event(), Some((kind, EventSubject::Port(1))));
+    }
+    assert_eq!(
+        peer.run(Work::write_inline(
+            b"x",
+            RemoteRegion {
+                address: 4096,
+                length: 1,
+                key: 0
+            }
+        ))
+        .result,
+        Err(Status::RemoteAccess)
+    );
+    assert_eq!(
+        next_event(),
+        Some((EventKind::AccessViolation, EventSubject::QueuePair(31)))
+    );
+}
+
+fn a_refused_receive_bind_or_invalidation_gives_its_memory_back() {
+    let (mut side, mut peer, faults) = faulty_pair("default", &QueuePair::builder());
+    fail_next(&faults, Verb::PostRecv);
+    assert!(
+        side.queue_pair
+            .receive(side.empty(8), 0)
+            .unwrap_err()
+            .returned
+            .is_some()
+    );
+    fail_next(&faults, Verb::PostSend);
+    let memory = side
+        .queue_pair
+        .grant(side.holding(b"mine"), Rights::READ)
+        .unwrap_err()
+        .returned;
+    let grant = side.grant_to(&mut peer, memory, Rights::READ);
+    // With no window to be had, the range is registered instead.
+    fail_next(&faults, Verb::AllocMw);
+    assert!(
+        !side
+            .grant_to(&mut peer, side.holding(b"x"), Rights::READ)
+            .can_be_invalidated()
+    );
+    fail_next(&faults, Verb::PostSend);
+    let region = grant.remote();
+    assert_eq!(side.revoke(grant)[..], *b"mine");
+    assert_eq!(
+        peer.run(Work::read(peer.empty(4), region)).result,
+        Err(Status::RemoteAccess)
+    );
+}
+
+fn memory_of_a_queue_pair_that_cannot_be_destroyed_is_never_reused() {
+    let (mut side, _peer, faults) = faulty_pair("purge", &QueuePair::builder());
+    let pool = Pool::new(&side.domain, 8, 1).unwrap();
+    side.queue_pair
+        .receive(pool.try_take().unwrap(), 0)
+        .unwrap();
+    fail_next(&faults, Verb::DestroyQp);
+    drop(side);
+    assert!(pool.try_take().is_err());
+    pass_with_leaks();
+}
+
+roles!(TESTS:
+    each_set_up_step_can_fail_and_nothing_leaks,
+    a_completion_that_lands_before_arming_needs_no_further_traffic,
+    receives_that_overtake_sends_never_overflow_the_send_queue,
+    a_delayed_read_keeps_its_buffer_until_it_ends,
+    two_thousand_connections_on_a_small_device_work_or_are_refused_clearly,
+    port_changes_and_violations_are_reported_as_events,
+    a_refused_receive_bind_or_invalidation_gives_its_memory_back,
+    memory_of_a_queue_pair_that_cannot_be_destroyed_is_never_reused,
+);
