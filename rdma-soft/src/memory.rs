@@ -160,13 +160,35 @@ impl Region {
     /// If the memory is mapped, it must stay so until the region is dropped.
     pub unsafe fn pin(address: usize, len: usize, writable: bool) -> Result<Self> {
         let charge = Charge::new(address, len)?;
-        if *CAN_POPULATE && !populate(address, len, writable) {
-            return Err(Errno::FAULT);
-        }
+        fault_in(address, len, writable)?;
         Ok(Self {
             address,
             len,
             _charge: Some(charge),
+            _mapping: None,
+        })
+    }
+
+    /// Memory that is neither charged nor faulted in. Unlike a NIC, we cannot survive a hole in it.
+    ///
+    /// # Safety
+    /// If the memory is mapped, it must stay so until the region is dropped.
+    pub unsafe fn on_demand(address: usize, len: usize) -> Result<Self> {
+        let lead = address % rustix::param::page_size();
+        let start = ptr::without_provenance_mut(address - lead);
+        // SAFETY: this does nothing but fail if part of the range is not mapped.
+        unsafe {
+            rustix::mm::msync(
+                start,
+                len.saturating_add(lead),
+                rustix::mm::MsyncFlags::ASYNC,
+            )
+        }
+        .or(Err(Errno::FAULT))?;
+        Ok(Self {
+            address,
+            len,
+            _charge: None,
             _mapping: None,
         })
     }
@@ -187,6 +209,13 @@ impl Region {
         // SAFETY: whoever made the region vouched for the memory, or `_mapping` keeps it.
         unsafe { Span::new(ptr::with_exposed_provenance_mut(self.address), self.len) }
     }
+}
+
+pub(crate) fn fault_in(address: usize, len: usize, writable: bool) -> Result<()> {
+    crate::require(
+        !*CAN_POPULATE || populate(address, len, writable),
+        Errno::FAULT,
+    )
 }
 
 /// Linux before 5.14 cannot, and there a bad range goes unnoticed.

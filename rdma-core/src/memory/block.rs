@@ -172,9 +172,9 @@ impl Block {
     /// # Safety
     /// The range must lie within this block, and have no other user.
     unsafe fn part(&self, range: Range<usize>) -> Self {
-        // SAFETY: the caller keeps the range in bounds.
         Self {
             region: self.region.clone(),
+            // SAFETY: the caller keeps the range in bounds.
             start: unsafe { self.start.add(range.start) },
             size: range.len(),
         }

@@ -123,6 +123,7 @@ pub(super) extern "C" fn open_device(listed: *mut ibv_device) -> *mut ibv_contex
             query_device_ex: Some(query::query_device_ex),
             create_cq_ex: Some(cq_ex::create_cq_ex),
             create_qp_ex: Some(qp_ex::create_qp_ex),
+            advise_mr: Some(memory::advise_mr),
             alloc_dm: Some(device_memory::alloc_dm),
             free_dm: Some(device_memory::free_dm),
             reg_dm_mr: Some(device_memory::reg_dm_mr),

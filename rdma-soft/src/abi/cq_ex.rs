@@ -22,12 +22,14 @@ pub(super) unsafe extern "C" fn create_cq_ex(
         } else {
             init.flags
         };
-        let supported = init.wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS) == 0
+        let supported = init.wc_flags
+            & !u64::from(IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
+            == 0
             && init.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS == 0
             && flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0;
         require(supported, Errno::OPNOTSUPP)?;
         // SAFETY: the caller passes a live context, and a live channel or null.
-        Ok(unsafe {
+        let raw = unsafe {
             create_cq(
                 context,
                 init.cqe as c_int,
@@ -35,8 +37,13 @@ pub(super) unsafe extern "C" fn create_cq_ex(
                 init.channel,
                 init.comp_vector as c_int,
             )
+        };
+        if !raw.is_null() && init.wc_flags & u64::from(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP) != 0 {
+            // SAFETY: the CQ was just created.
+            let cq = unsafe { CqHandle::of(raw) };
+            cq.device.lock().take_timestamps(cq.index);
         }
-        .cast())
+        Ok(raw.cast())
     })
 }
 
@@ -63,6 +70,7 @@ pub(super) fn operations() -> ibv_cq_ex {
         read_src_qp: reader!(u32, |current| current.src_qp),
         read_wc_flags: reader!(u32, |current| current.flags),
         read_slid: reader!(u32, |current| current.slid.into()),
+        read_completion_ts: reader!(u64, |current| current.timestamp),
         read_vendor_err: reader!(u32, |_| 0),
         read_sl: reader!(u8, |_| 0),
         read_dlid_path_bits: reader!(u8, |_| 0),

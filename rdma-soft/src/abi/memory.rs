@@ -90,7 +90,10 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
     // SAFETY: the caller passes a live PD, and keeps the memory mapped while it is registered.
     unsafe {
         register(pd, addr, length, iova, access, |writable| {
-            Region::pin(addr.expose_provenance(), length, writable)
+            match access & IBV_ACCESS_ON_DEMAND {
+                0 => Region::pin(addr.expose_provenance(), length, writable),
+                _ => Region::on_demand(addr.expose_provenance(), length),
+            }
         })
     }
 }
@@ -155,4 +158,25 @@ pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
             mw.device.lock().remove_key(Verb::DeallocMw, mw.index)
         })
     }
+}
+
+/// Faults pages in. The keys are not looked at, because this changes no byte.
+pub(super) unsafe extern "C" fn advise_mr(
+    _: *mut ibv_pd,
+    advice: ib_uverbs_advise_mr_advice,
+    _flags: u32,
+    list: *mut ibv_sge,
+    count: u32,
+) -> c_int {
+    let prefetch = |index| {
+        // SAFETY: the caller passes `count` ranges.
+        let range = unsafe { *list.add(index) };
+        let writable = match advice {
+            IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH => false,
+            IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE => true,
+            _ => return Err(Errno::OPNOTSUPP),
+        };
+        crate::memory::fault_in(range.addr as usize, range.length as usize, writable)
+    };
+    super::handle::errno_value((0..count as usize).try_for_each(prefetch))
 }

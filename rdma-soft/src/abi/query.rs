@@ -91,6 +91,19 @@ pub(super) unsafe extern "C" fn query_device_ex(
     let attr = ibv_device_attr_ex {
         orig_attr,
         device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+        odp_caps: ibv_odp_caps {
+            general_caps: IBV_ODP_SUPPORT.into(),
+            per_transport_caps: ibv_odp_caps__bindgen_ty_1 {
+                rc_odp_caps: IBV_ODP_SUPPORT_SEND
+                    | IBV_ODP_SUPPORT_RECV
+                    | IBV_ODP_SUPPORT_READ
+                    | IBV_ODP_SUPPORT_WRITE,
+                ..Default::default()
+            },
+        },
+        completion_timestamp_mask: u64::MAX,
+        // In kHz: timestamps count nanoseconds.
+        hca_core_clock: 1_000_000,
         max_dm_size: super::device_memory::CAPACITY as u64,
         phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
         ..Default::default()

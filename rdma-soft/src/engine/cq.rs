@@ -21,6 +21,8 @@ pub(crate) struct Completion {
     pub src_qp: u32,
     pub flags: u32,
     pub slid: u16,
+    /// Nanoseconds on the monotonic clock, if its CQ takes timestamps.
+    pub timestamp: u64,
     pub(super) qp_serial: u64,
     /// For a send, the count of requests whose slots are free once this is polled.
     pub(super) releases: Option<u32>,
@@ -39,6 +41,7 @@ pub(super) struct Cq {
     capacity: usize,
     pub armed: Armed,
     overrun: bool,
+    timestamps: bool,
     channel: Option<u32>,
     pub users: u32,
     pub source: EventSource,
@@ -58,6 +61,7 @@ impl Resources {
         cq.entries.push_back(completion);
         if cq.entries.len() > cq.capacity
             || cq.armed != Armed::No
+            || cq.timestamps
             || self.sabotage.delays_completions()
         {
             self.reconsider_last(index, solicited);
@@ -74,8 +78,12 @@ impl Resources {
     }
 
     /// Adds a completion, and raises the event if the queue is armed for it.
-    pub(super) fn land(&mut self, index: u32, completion: Completion, solicited: bool) {
+    pub(super) fn land(&mut self, index: u32, mut completion: Completion, solicited: bool) {
         let cq = &mut self.cqs[index];
+        if cq.timestamps {
+            let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+            completion.timestamp = now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64;
+        }
         if cq.entries.len() < cq.capacity {
             cq.entries.push_back(completion);
         } else if !std::mem::replace(&mut cq.overrun, true) {
@@ -134,6 +142,7 @@ impl Engine {
             capacity: capacity as usize,
             armed: Armed::No,
             overrun: false,
+            timestamps: false,
             channel,
             users: 0,
             source: EventSource::default(),
@@ -142,6 +151,10 @@ impl Engine {
             self.shared.channels[channel].users += 1;
         }
         Ok(index)
+    }
+
+    pub fn take_timestamps(&mut self, index: u32) {
+        self.shared.cqs[index].timestamps = true;
     }
 
     pub fn resize_cq(&mut self, index: u32, capacity: u32) -> Result<()> {

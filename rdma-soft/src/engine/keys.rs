@@ -22,8 +22,8 @@ pub(crate) fn check_access(access: u32) -> Result<()> {
         | IBV_ACCESS_LOCAL_WRITE
         | IBV_ACCESS_MW_BIND
         | IBV_ACCESS_ZERO_BASED
+        | IBV_ACCESS_ON_DEMAND
         | IBV_ACCESS_HUGETLB;
-    require(access & IBV_ACCESS_ON_DEMAND == 0, Errno::OPNOTSUPP)?;
     require(
         access & !(KNOWN | OPTIONAL) == 0 && can_back(access, access),
         Errno::INVAL,

@@ -82,7 +82,7 @@ fn an_extended_cq_is_read_field_by_field() {
         extension(&a).create_cq_ex.unwrap()(a.context, &mut init)
     };
     assert_eq!(
-        (create(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP), errno()),
+        (create(IBV_WC_EX_WITH_CVLAN), errno()),
         (null_mut(), libc::EOPNOTSUPP)
     );
     let cq = create(IBV_WC_STANDARD_FLAGS);

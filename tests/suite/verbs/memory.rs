@@ -252,9 +252,9 @@ fn relaxed_ordering_works_in_transfers_and_grants() {
 }
 
 fn on_demand_memory_pins_nothing_and_can_be_prefetched() {
+    crate::support::limit_locked_memory(1 << 20);
     require("on-demand paging", |limits| limits.on_demand_paging);
     let (mut owner, mut peer) = pair();
-    crate::support::limit_locked_memory(1 << 20);
     let (front, mut rest) =
         Buffer::allocate_with(&owner.domain, 64 << 20, MemoryOptions::ON_DEMAND)
             .unwrap()

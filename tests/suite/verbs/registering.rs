@@ -9,11 +9,19 @@ use super::pair;
 use crate::support::harness::skip;
 use crate::support::{MIB, domain, pattern};
 
-fn mappings() -> usize {
-    std::fs::read_to_string("/proc/self/maps")
+/// Their number and their bytes, because neighbours merge and would hide a leak from a count.
+fn mappings() -> (usize, usize) {
+    let read = |name| std::fs::read_to_string(name).unwrap();
+    let pages: usize = read("/proc/self/statm")
+        .split(' ')
+        .next()
         .unwrap()
-        .lines()
-        .count()
+        .parse()
+        .unwrap();
+    (
+        read("/proc/self/maps").lines().count(),
+        pages * rustix::param::page_size(),
+    )
 }
 
 fn a_hundred_thousand_registrations_leave_the_mappings_flat() {
@@ -22,7 +30,12 @@ fn a_hundred_thousand_registrations_leave_the_mappings_flat() {
     (0..100).for_each(cycle);
     let before = mappings();
     (0..100_000).for_each(cycle);
-    assert_eq!(mappings(), before);
+    // Other threads may map a stack or a heap meanwhile. A page lost per cycle would be 390 MiB.
+    let after = mappings();
+    assert!(
+        after.0 < before.0 + 16 && after.1 < before.1 + 256 * MIB,
+        "{before:?} became {after:?}"
+    );
 }
 
 #[allow(unsafe_code, reason = "replaces pages at one address")]

@@ -72,6 +72,8 @@ fn executables_in(messages: &str) -> Vec<TestExecutable> {
         .lines()
         .filter_map(|line| serde_json::from_str(line).ok())
         .filter_map(|message| TestExecutable::from_cargo_message(&message))
+        // It runs the compiler, which a guest cannot, and uses no device.
+        .filter(|executable| executable.name != "misuse")
         .collect();
     executables.sort_by(|a, b| a.path.cmp(&b.path));
     executables
