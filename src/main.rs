@@ -9,7 +9,7 @@ use rdma_kit::Device;
 #[derive(Parser)]
 #[command(version, about)]
 enum Command {
-    /// List each device's best port and its GIDs, and mark the default choice
+    /// List every port with its GIDs, and mark the default choice
     Devices,
 }
 
@@ -26,12 +26,9 @@ fn main() -> ExitCode {
 
 fn list_devices(out: &mut impl Write) -> io::Result<()> {
     let default = Device::open_default();
-    for name in Device::names()? {
-        let chosen = default.as_ref().ok().filter(|device| device.name() == name);
-        match chosen.cloned().map_or_else(|| Device::open(&name), Ok) {
-            Ok(device) => describe(out, &device, chosen.is_some())?,
-            Err(error) => writeln!(out, "{name}: {error}")?,
-        }
+    let chosen = default.as_ref().ok().map(Device::to_string);
+    for device in Device::finder().list()? {
+        describe(out, &device, chosen == Some(device.to_string()))?;
     }
     Ok(default.map(drop)?)
 }
@@ -41,7 +38,8 @@ fn describe(out: &mut impl Write, device: &Device, is_default: bool) -> io::Resu
     let mark = if is_default { " (default)" } else { "" };
     writeln!(
         out,
-        "{device}{mark}: {:?}, MTU {}",
+        "{device}{mark}: {:?}, {:?}, MTU {}",
+        port.state,
         port.link_layer,
         port.mtu.bytes()
     )?;

@@ -39,7 +39,10 @@ mod queue;
 mod wait;
 
 pub use connect::{Dialer, Incoming, Link, LinkState, Listener, Liveness, Pulse};
-pub use device::{Device, Gid, GidEntry, GidKind, Limits, LinkLayer, Mtu, Port, PortState};
+pub use device::{
+    Device, DeviceAttributes, DeviceTransport, Finder, Gid, GidEntry, GidKind, Guid, Limits,
+    LinkLayer, Mtu, Port, PortState,
+};
 pub use domain::ProtectionDomain;
 pub use error::{Error, NoDevice, Refused, Result};
 pub use events::{Event, EventKind, EventSubject};

@@ -11,6 +11,7 @@ mod verbs;
 
 fn main() -> std::process::ExitCode {
     let tests = [
+        verbs::addressing::TESTS,
         verbs::connecting::TESTS,
         verbs::devices::TESTS,
         verbs::failing_verbs::TESTS,
@@ -34,6 +35,10 @@ fn main() -> std::process::ExitCode {
         drivers::TESTS,
         file_copy::TESTS,
     ];
-    let peers = [verbs::connecting::PEERS, rpc::PEERS];
+    let peers = [
+        verbs::addressing::PEERS,
+        verbs::connecting::PEERS,
+        rpc::PEERS,
+    ];
     support::harness::main(&tests.concat(), &peers.concat())
 }

@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use rdma_sys_gen::{self as sys, MissingSymbol, Verbs};
 use rustix::io::Errno;
 
-use super::{Gid, GidEntry, GidKind, Limits, Port};
+use super::{DeviceAttributes, Gid, GidEntry, GidKind, Limits, Port};
 use crate::events::EventLog;
 use crate::{Error, NoDevice, Result};
 
@@ -84,6 +84,7 @@ impl Drop for DeviceList {
 pub(crate) struct Context {
     verbs: &'static Verbs,
     raw: NonNull<sys::ibv_context>,
+    attributes: DeviceAttributes,
     name: String,
     limits: Limits,
     events: EventLog,
@@ -121,6 +122,8 @@ impl Context {
         // SAFETY: the context is open.
         let queried = unsafe { verbs.query_device_ex(raw.as_ptr(), &mut attributes) };
         let context = Self {
+            // SAFETY: the caller passes a live device, which nothing changes.
+            attributes: DeviceAttributes::from_raw(unsafe { &*device }, &attributes.orig_attr),
             verbs,
             raw,
             name,
@@ -137,6 +140,10 @@ impl Context {
 
     pub(crate) fn as_raw(&self) -> *mut sys::ibv_context {
         self.raw.as_ptr()
+    }
+
+    pub(super) fn attributes(&self) -> &DeviceAttributes {
+        &self.attributes
     }
 
     pub(crate) fn name(&self) -> &str {

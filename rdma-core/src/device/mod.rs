@@ -1,6 +1,10 @@
 //! Finding, opening and querying a device.
 
+mod attributes;
 mod context;
+#[cfg(test)]
+mod fake_library;
+mod finder;
 mod gid;
 mod limits;
 mod port;
@@ -11,7 +15,9 @@ use std::sync::Arc;
 
 use rdma_sys_gen as sys;
 
+pub use attributes::{DeviceAttributes, DeviceTransport, Guid};
 pub(crate) use context::Context;
+pub use finder::Finder;
 pub use gid::{Gid, GidEntry, GidKind};
 pub use limits::Limits;
 pub use port::{LinkLayer, Mtu, Port, PortState};
@@ -29,13 +35,14 @@ pub struct Device {
 }
 
 impl Device {
-    /// Opens the device that `RDMA_DEVICE` names, or else the fastest active port.
+    /// Opens the device that `RDMA_DEVICE` names, or else the fastest active port of
+    /// InfiniBand or RoCE.
     ///
     /// With the `soft` feature, a machine that has no device at all gets `soft0`.
     pub fn open_default() -> Result<Self> {
         match std::env::var_os("RDMA_DEVICE").filter(|value| !value.is_empty()) {
             Some(value) => Self::open(&value.to_string_lossy()),
-            None => select::best(),
+            None => Self::finder().open(),
         }
     }
 
@@ -48,6 +55,11 @@ impl Device {
         Selector::parse(selector)?.open()
     }
 
+    /// Starts a search by name pattern, port, link layer, speed or NUMA node.
+    pub fn finder() -> Finder {
+        Finder::default()
+    }
+
     /// The names that [`open`](Self::open) accepts on this machine.
     #[doc(alias = "ibv_get_device_list")]
     pub fn names() -> Result<Vec<String>> {
@@ -57,6 +69,12 @@ impl Device {
     /// The device's name, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         self.context.name()
+    }
+
+    /// What the device is.
+    #[doc(alias = "ibv_query_device")]
+    pub fn attributes(&self) -> &DeviceAttributes {
+        self.context.attributes()
     }
 
     /// What the device can do.

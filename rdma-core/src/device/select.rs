@@ -1,11 +1,10 @@
-//! Chooses a device and port: by name, or the best there is.
-
-use std::sync::Arc;
+//! Opens a device by its name, and lists the names.
 
 use rdma_sys_gen::Verbs;
 
 use super::context::{Context, DeviceList};
-use super::{Device, PortState, Route};
+use super::finder::Candidates;
+use super::{Device, Finder, Route};
 use crate::{Error, NoDevice, Result};
 
 /// `NAME[:PORT[:GID_INDEX]]`.
@@ -58,15 +57,7 @@ impl<'a> Selector<'a> {
                 Err(error) => failure = Some(error),
             }
         }
-        let detail = match failure {
-            Some(error) if names.is_empty() => error.to_string(),
-            _ => format!("this machine has {}", names.join(", ")),
-        };
-        Err(NoDevice::NotFound {
-            name: self.name.into(),
-            detail,
-        }
-        .into())
+        Err(not_found(self.name, &names, failure))
     }
 
     fn on(&self, context: Context) -> Result<Device> {
@@ -77,9 +68,12 @@ impl<'a> Selector<'a> {
                 self.name
             )));
         }
+        let finder = self.port.into_iter().fold(Device::finder(), Finder::port);
+        let mut candidates = Candidates::default();
+        finder.search_ports(context, &mut candidates);
         let device = Device {
             gid_index: self.gid_index,
-            ..fastest_port([Ok(context)], self.port)?
+            ..candidates.fastest()?
         };
         if self.gid_index.is_some() {
             device.choose_gid(Route::default())?;
@@ -88,17 +82,18 @@ impl<'a> Selector<'a> {
     }
 }
 
-pub(super) fn best() -> Result<Device> {
-    let list = match (system_devices(), software_devices()) {
-        (Err(Error::NoDevice(_)), Some(software)) => {
-            tracing::warn!(
-                "there is no RDMA device, so the software device soft0 is used; it reaches this host only"
-            );
-            software?
-        }
-        (system, _) => system?,
-    };
-    fastest_port(list.names().iter().filter_map(|name| list.open(name)), None)
+/// `failure` is why the system has no devices, which matters even if `soft0` is among `names`.
+pub(super) fn not_found(name: &str, names: &[String], failure: Option<Error>) -> Error {
+    let present = (!names.is_empty()).then(|| format!("this machine has {}", names.join(", ")));
+    let details: Vec<String> = present
+        .into_iter()
+        .chain(failure.map(|error| error.to_string()))
+        .collect();
+    NoDevice::NotFound {
+        name: name.into(),
+        detail: details.join("; "),
+    }
+    .into()
 }
 
 pub(super) fn names() -> Result<Vec<String>> {
@@ -119,53 +114,11 @@ pub(super) fn names() -> Result<Vec<String>> {
     Ok(names)
 }
 
-fn fastest_port(
-    contexts: impl IntoIterator<Item = Result<Context>>,
-    only: Option<u8>,
-) -> Result<Device> {
-    let mut best: Option<(u32, Device)> = None;
-    let mut unusable = Vec::new();
-    for context in contexts {
-        let context = match context {
-            Ok(context) => Arc::new(context),
-            Err(error) => {
-                unusable.push(error.to_string());
-                continue;
-            }
-        };
-        for number in
-            (1..=context.limits().ports).filter(|&number| only.is_none_or(|only| only == number))
-        {
-            let device = Device {
-                context: context.clone(),
-                port: number,
-                gid_index: None,
-            };
-            match device.port() {
-                Ok(port) if port.state != PortState::Active => {
-                    unusable.push(format!("{device} is {:?}", port.state))
-                }
-                Ok(port)
-                    if best
-                        .as_ref()
-                        .is_none_or(|(speed, _)| port.megabits_per_second > *speed) =>
-                {
-                    best = Some((port.megabits_per_second, device));
-                }
-                Ok(_) => {}
-                Err(error) => unusable.push(error.to_string()),
-            }
-        }
-    }
-    best.map(|(_, device)| device)
-        .ok_or_else(|| NoDevice::NoActivePort(unusable.join("; ")).into())
-}
-
-fn system_devices() -> Result<DeviceList> {
+pub(super) fn system_devices() -> Result<DeviceList> {
     DeviceList::new(Verbs::system().map_err(NoDevice::NoLibrary)?)
 }
 
-fn software_devices() -> Option<Result<DeviceList>> {
+pub(super) fn software_devices() -> Option<Result<DeviceList>> {
     #[cfg(feature = "soft")]
     return Some(DeviceList::new(rdma_soft::verbs()));
     #[cfg(not(feature = "soft"))]

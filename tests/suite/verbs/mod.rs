@@ -1,5 +1,6 @@
 //! `rdma-core`.
 
+pub mod addressing;
 pub mod completion_queues;
 pub mod connecting;
 pub mod devices;
