@@ -97,6 +97,14 @@ pub enum Error {
         /// The reason that it gave.
         reason: String,
     },
+    /// The peer declined a request made through rdma_cm.
+    #[error("{peer} rejected the connection")]
+    CmRejected {
+        /// The peer's IP address and rdma_cm port.
+        peer: SocketAddr,
+        /// Its private data, padded with zeros.
+        data: Vec<u8>,
+    },
     /// A wait reached its time limit.
     #[error("timed out waiting for {0}")]
     TimedOut(&'static str),
@@ -161,6 +169,7 @@ impl From<Error> for io::Error {
             Error::Quarantined => ErrorKind::Other,
             Error::Handshake { .. } => ErrorKind::InvalidData,
             Error::Rejected { .. } => ErrorKind::ConnectionRefused,
+            Error::CmRejected { .. } => ErrorKind::ConnectionRefused,
             Error::TimedOut(_) => ErrorKind::TimedOut,
         };
         Self::new(kind, error)

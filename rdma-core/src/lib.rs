@@ -27,6 +27,8 @@
 //! # Ok::<(), rdma_core::Error>(())
 //! ```
 
+#[cfg(feature = "cm")]
+pub mod cm;
 mod connect;
 mod device;
 mod domain;

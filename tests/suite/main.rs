@@ -12,6 +12,8 @@ mod verbs;
 fn main() -> std::process::ExitCode {
     let tests = [
         verbs::addressing::TESTS,
+        #[cfg(feature = "cm")]
+        verbs::cm::TESTS,
         verbs::connecting::TESTS,
         verbs::devices::TESTS,
         verbs::failing_verbs::TESTS,
@@ -37,6 +39,8 @@ fn main() -> std::process::ExitCode {
     ];
     let peers = [
         verbs::addressing::PEERS,
+        #[cfg(feature = "cm")]
+        verbs::cm::PEERS,
         verbs::connecting::PEERS,
         rpc::PEERS,
     ];

@@ -14,3 +14,5 @@ pub use dialer::Dialer;
 pub use link::{Link, LinkState};
 pub use listener::{Incoming, Listener};
 pub use liveness::{Liveness, Pulse};
+#[cfg(feature = "cm")]
+pub(crate) use watcher::Watcher;

@@ -10,22 +10,22 @@ use crate::{Error, Result};
 
 /// Readable while any socket in it is ready.
 #[derive(Debug)]
-pub(super) struct Watcher(OwnedFd);
+pub(crate) struct Watcher(OwnedFd);
 
 impl Watcher {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         epoll::create(epoll::CreateFlags::CLOEXEC)
             .map(Self)
             .map_err(failure)
     }
 
-    pub(super) fn add(&self, socket: impl AsFd, interest: epoll::EventFlags) -> Result<()> {
+    pub(crate) fn add(&self, socket: impl AsFd, interest: epoll::EventFlags) -> Result<()> {
         let token = epoll::EventData::new_u64(socket.as_fd().as_raw_fd() as u64);
         epoll::add(&self.0, socket, token, interest).map_err(failure)
     }
 
     /// Closing a socket is not enough while a forked child still holds it.
-    pub(super) fn remove(&self, socket: impl AsFd) {
+    pub(crate) fn remove(&self, socket: impl AsFd) {
         let _ = epoll::delete(&self.0, socket);
     }
 

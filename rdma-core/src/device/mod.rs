@@ -15,6 +15,8 @@ use std::sync::Arc;
 
 use rdma_sys_gen as sys;
 
+#[cfg(feature = "cm")]
+pub(crate) use attributes::text;
 pub use attributes::{DeviceAttributes, DeviceTransport, Guid};
 pub(crate) use context::Context;
 pub use finder::Finder;

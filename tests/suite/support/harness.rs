@@ -80,6 +80,10 @@ fn play(body: fn()) {
         eprintln!("still running after {TIME_LIMIT:?}");
         std::process::exit(2);
     });
+    check_for_leaks(body);
+}
+
+pub fn check_for_leaks(body: impl FnOnce()) {
     let descriptors = open_descriptors();
     body();
     assert_eq!(

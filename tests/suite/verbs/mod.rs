@@ -1,6 +1,8 @@
 //! `rdma-core`.
 
 pub mod addressing;
+#[cfg(feature = "cm")]
+pub mod cm;
 pub mod completion_queues;
 pub mod connecting;
 pub mod devices;

@@ -1,0 +1,154 @@
+//! The accepting side.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rdma_sys_gen::cm as sys;
+
+use super::id::Id;
+use super::transition::{self, ReadDepths, Terms};
+use super::{Connection, MAX_ACCEPT_DATA, MAX_REJECT_DATA, PrivateData};
+use crate::{Device, Error, LinkState, QueuePair, Result, wait};
+
+/// Waits for requests on an IP address and port. Its ports are separate from TCP's.
+#[derive(Debug)]
+pub struct Listener {
+    id: Id,
+    address: SocketAddr,
+}
+
+/// A peer's request to connect, which may outlive its listener. Dropping it rejects the peer.
+#[derive(Debug)]
+#[must_use = "dropping the request rejects it"]
+pub struct Request {
+    id: Id,
+    peer: SocketAddr,
+    peer_data: Vec<u8>,
+    depths: ReadDepths,
+}
+
+impl Listener {
+    /// Listens on the first address that works. An unspecified one stands for every device, and
+    /// port 0 for any free port.
+    #[doc(alias = "rdma_bind_addr", alias = "rdma_listen")]
+    pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
+        let addresses = address
+            .to_socket_addrs()
+            .map_err(|cause| Error::io("resolve the address to listen on", cause))?;
+        let mut failure = Error::InvalidInput("the name to listen on has no address".into());
+        for address in addresses {
+            let mut id = Id::new()?;
+            match id.listen(address) {
+                Ok(()) => {
+                    return Ok(Self {
+                        address: id.local_address()?,
+                        id,
+                    });
+                }
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    /// The address, with the port that was given to it.
+    #[doc(alias = "rdma_get_local_addr")]
+    pub fn local_address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Blocks until a peer asks to connect.
+    #[doc(alias = "rdma_get_request")]
+    pub fn accept(&mut self, timeout: Duration) -> Result<Request> {
+        let deadline = wait::deadline_after(timeout);
+        loop {
+            match self.try_accept()? {
+                Some(request) => return Ok(request),
+                None if Instant::now() >= deadline => {
+                    return Err(Error::TimedOut("a peer to connect"));
+                }
+                None => wait::until_readable(&*self, deadline)?,
+            }
+        }
+    }
+
+    /// Takes a request without blocking. Once it gives `None`, wait for the descriptor.
+    pub fn try_accept(&mut self) -> Result<Option<Request>> {
+        while let Some((id, event)) = self.id.next_request()? {
+            match id.peer_address() {
+                Ok(peer) => {
+                    return Ok(Some(Request {
+                        id,
+                        peer,
+                        peer_data: event.data,
+                        depths: event.depths,
+                    }));
+                }
+                Err(error) => {
+                    tracing::debug!(%error, "a request without an IP address is rejected")
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The raw identifier, valid while this handle lives.
+    pub fn as_raw(&self) -> *mut sys::rdma_cm_id {
+        self.id.as_raw()
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.as_fd()
+    }
+}
+
+impl Request {
+    /// The peer's IP address and rdma_cm port.
+    #[doc(alias = "rdma_get_peer_addr")]
+    pub fn peer_address(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// The peer's private data, padded with zeros to [`MAX_REQUEST_DATA`](super::MAX_REQUEST_DATA).
+    pub fn peer_data(&self) -> &[u8] {
+        &self.peer_data
+    }
+
+    /// Whether a queue pair on `device` can serve it.
+    pub fn arrived_on(&self, device: &Device) -> bool {
+        transition::leads_through(&self.id, device)
+    }
+
+    /// Opens the port that it arrived on.
+    pub fn open_device(&self) -> Result<Device> {
+        transition::open_device(&self.id)
+    }
+
+    /// Connects `queue_pair` and answers with up to [`MAX_ACCEPT_DATA`] bytes, without blocking.
+    ///
+    /// Send only once the connection [is ready](Connection::wait_until_ready). A failure rejects
+    /// the peer.
+    #[doc(alias = "rdma_accept")]
+    pub fn accept(mut self, queue_pair: &mut QueuePair, data: &[u8]) -> Result<Connection> {
+        let data = PrivateData::new(data, MAX_ACCEPT_DATA)?;
+        let terms = Terms::of(queue_pair, &self.id)?.within(self.depths);
+        terms.connect(queue_pair, &self.id)?;
+        self.id.accept(&terms, &data)?;
+        Ok(Connection {
+            id: self.id,
+            terms,
+            peer: self.peer,
+            peer_data: self.peer_data,
+            state: LinkState::Connecting,
+        })
+    }
+
+    /// Declines with up to [`MAX_REJECT_DATA`] bytes. With more, the peer is rejected with none.
+    #[doc(alias = "rdma_reject")]
+    pub fn reject(mut self, data: &[u8]) -> Result<()> {
+        self.id.reject(&PrivateData::new(data, MAX_REJECT_DATA)?)
+    }
+}
