@@ -3,6 +3,7 @@
 mod bench;
 mod codegen;
 mod guest;
+mod interop;
 mod interrupt;
 mod packages;
 mod process;
@@ -25,6 +26,8 @@ enum Task {
     Bench(bench::Options),
     /// Write the bindings of rdma-sys-gen from the installed headers
     Codegen(codegen::Options),
+    /// Run the examples against Debian's rping and ping-pong programs, in a guest
+    Interop(interop::Options),
     /// Manage this host's Soft-RoCE device, or run a command in a guest that has one
     #[command(subcommand)]
     Rxe(rxe::Action),
@@ -53,6 +56,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Bench(options) => bench::run(&options),
         Task::Codegen(options) => codegen::run(&options),
+        Task::Interop(options) => interop::run(&options),
         Task::Rxe(action) => rxe::run(action),
         Task::TestRxe(options) => test_rxe::run(&options),
         Task::Soft(options) => soft::run(&options),

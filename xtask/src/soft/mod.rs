@@ -1,7 +1,7 @@
 //! `cargo xtask soft` and `cargo xtask test-soft`: the software device, preloaded and checked.
 
 mod differential;
-mod pair;
+pub mod pair;
 mod profiles;
 mod programs;
 mod speed;

@@ -55,14 +55,25 @@ pub fn run(mut server: Command, mut client: Command) -> Result<Outputs> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
         .local_addr()?
         .port();
-    let mut server = Side::start(server.args(["-p", &port.to_string()]))?;
-    server.child.wait(TIMEOUT, || Ok(!is_listening(port)))?;
+    server.args(["-p", &port.to_string()]);
+    client.args(["-p", &port.to_string(), "127.0.0.1"]);
+    run_once_ready(server, client, || is_listening(port))
+}
+
+/// Runs both to their end, starting the client once the server `is_ready`.
+pub fn run_once_ready(
+    mut server: Command,
+    mut client: Command,
+    is_ready: impl Fn() -> bool,
+) -> Result<Outputs> {
+    let mut server = Side::start(&mut server)?;
+    server.child.wait(TIMEOUT, || Ok(!is_ready()))?;
     ensure!(
-        is_listening(port),
+        is_ready(),
         "the server did not listen:\n{}",
         server.output()
     );
-    let client = Side::start(client.args(["-p", &port.to_string(), "127.0.0.1"]))?.finish();
+    let client = Side::start(&mut client)?.finish();
     Ok(Outputs {
         client: client.with_context(|| {
             format!(
