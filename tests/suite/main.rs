@@ -13,7 +13,9 @@ fn main() -> std::process::ExitCode {
     let tests = [
         verbs::addressing::TESTS,
         #[cfg(feature = "cm")]
-        verbs::cm::TESTS,
+        verbs::cm::connections::TESTS,
+        #[cfg(feature = "cm")]
+        verbs::cm::refusals::TESTS,
         verbs::connecting::TESTS,
         verbs::devices::TESTS,
         verbs::failing_verbs::TESTS,
@@ -40,7 +42,7 @@ fn main() -> std::process::ExitCode {
     let peers = [
         verbs::addressing::PEERS,
         #[cfg(feature = "cm")]
-        verbs::cm::PEERS,
+        verbs::cm::connections::PEERS,
         verbs::connecting::PEERS,
         rpc::PEERS,
     ];
