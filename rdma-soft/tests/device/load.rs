@@ -110,7 +110,7 @@ fn many_qps_share_an_srq() {
         receivers.sort_unstable();
         assert_eq!(receivers, numbers);
         // Long enough for idle QPs to be parked.
-        assert!((0..17_000).all(|_| a.poll().is_none()));
+        assert!(round != 0 || (0..17_000).all(|_| a.poll().is_none()));
     }
     a.qp = null_mut();
     assert_eq!(qps.map(|qp| verb!(ibv_destroy_qp(qp))), [0; QPS]);

@@ -1,9 +1,15 @@
 //! One end of a connection: a context with a PD, a CQ, a QP and a registered buffer.
 
+mod requests;
+mod waiting;
+
 use std::ptr::null_mut;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rdma_sys_gen::*;
+
+pub use self::requests::*;
+pub use self::waiting::wait_for;
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const ALL_ACCESS: u32 = IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | IBV_ACCESS_MW_BIND;
@@ -76,76 +82,8 @@ pub fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251) as u8 + 1).collect()
 }
 
-pub fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(found) = attempt() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "nothing came");
-        std::thread::yield_now();
-    }
-}
-
-fn is_readable(fd: i32, patience: Duration) -> bool {
-    let mut request = libc::pollfd {
-        fd,
-        events: libc::POLLIN,
-        revents: 0,
-    };
-    unsafe { libc::poll(&mut request, 1, patience.as_millis() as i32) == 1 }
-}
-
 pub fn errno() -> i32 {
     std::io::Error::last_os_error().raw_os_error().unwrap()
-}
-
-pub fn atomic(
-    opcode: ibv_wr_opcode,
-    remote_addr: u64,
-    rkey: u32,
-    [compare_add, swap]: [u64; 2],
-) -> ibv_send_wr {
-    let mut wr = request(opcode, 0);
-    wr.wr.atomic = ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
-        remote_addr,
-        compare_add,
-        swap,
-        rkey,
-    };
-    wr
-}
-
-pub fn with_key(opcode: ibv_wr_opcode, key: u32) -> ibv_send_wr {
-    let mut wr = request(opcode, 0);
-    wr.__bindgen_anon_1.invalidate_rkey = key;
-    wr
-}
-
-pub fn datagram(ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32) -> ibv_send_wr {
-    let mut wr = request(IBV_WR_SEND, 0);
-    wr.wr.ud = ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
-        ah,
-        remote_qpn,
-        remote_qkey,
-    };
-    wr
-}
-
-pub fn request(opcode: ibv_wr_opcode, wr_id: u64) -> ibv_send_wr {
-    ibv_send_wr {
-        wr_id,
-        opcode,
-        send_flags: IBV_SEND_SIGNALED,
-        ..Default::default()
-    }
-}
-
-pub fn one_sided(opcode: ibv_wr_opcode, remote_addr: u64, rkey: u32) -> ibv_send_wr {
-    let mut wr = request(opcode, 0);
-    wr.wr.rdma.remote_addr = remote_addr;
-    wr.wr.rdma.rkey = rkey;
-    wr
 }
 
 impl End {
@@ -202,6 +140,10 @@ impl End {
             qp_type: self.options.transport,
             ..Default::default()
         }
+    }
+
+    pub fn faults(&self) -> rdma_soft::Faults {
+        rdma_soft::Faults::of(self.context).unwrap()
     }
 
     pub fn qp_num(&self) -> u32 {
@@ -355,91 +297,6 @@ impl End {
 
     pub fn receive(&self, wr_id: u64, list: &[ibv_sge]) {
         assert_eq!(self.try_receive(wr_id, list), 0);
-    }
-
-    pub fn poll(&self) -> Option<ibv_wc> {
-        let mut wc = ibv_wc::default();
-        let count = unsafe { ibv_poll_cq(self.cq, 1, &mut wc) };
-        assert!(count >= 0);
-        (count == 1).then_some(wc)
-    }
-
-    pub fn next(&self) -> ibv_wc {
-        wait_for(|| self.poll())
-    }
-
-    pub fn sleep_until_next(&self) -> ibv_wc {
-        wait_for(|| {
-            self.poll().or_else(|| {
-                self.arm(false);
-                self.poll().or_else(|| {
-                    self.await_event();
-                    None
-                })
-            })
-        })
-    }
-
-    /// Sleeps on the channel until the CQ's event comes.
-    pub fn await_event(&self) {
-        assert!(is_readable(unsafe { (*self.channel).fd }, PATIENCE));
-        let mut cq = null_mut();
-        assert_eq!(
-            verb!(self.options.verbs => ibv_get_cq_event(self.channel, &mut cq, &mut null_mut())),
-            0
-        );
-        assert_eq!(cq, self.cq);
-        verb!(self.options.verbs => ibv_ack_cq_events(cq, 1));
-    }
-
-    pub fn faults(&self) -> rdma_soft::Faults {
-        rdma_soft::Faults::of(self.context).unwrap()
-    }
-
-    /// The type of the next asynchronous event.
-    pub fn async_event(&self) -> ibv_event_type {
-        assert!(is_readable(unsafe { (*self.context).async_fd }, PATIENCE));
-        let mut event = ibv_async_event::default();
-        assert_eq!(
-            verb!(self.options.verbs => ibv_get_async_event(self.context, &mut event)),
-            0
-        );
-        verb!(self.options.verbs => ibv_ack_async_event(&mut event));
-        event.event_type
-    }
-
-    pub fn has_event(&self) -> bool {
-        is_readable(unsafe { (*self.channel).fd }, Duration::ZERO)
-    }
-
-    pub fn range(&self, offset: usize, length: u64, mw_access_flags: u32) -> ibv_mw_bind_info {
-        ibv_mw_bind_info {
-            mr: self.mr,
-            addr: self.address(offset),
-            length,
-            mw_access_flags,
-        }
-    }
-
-    /// The request that binds a type 2 window, and the key that it will have.
-    pub fn bind_request(mw: *mut ibv_mw, bind_info: ibv_mw_bind_info) -> (ibv_send_wr, u32) {
-        let (mut wr, rkey) = (
-            request(IBV_WR_BIND_MW, 0),
-            ibv_inc_rkey(unsafe { (*mw).rkey }),
-        );
-        wr.__bindgen_anon_2.bind_mw = ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
-            mw,
-            rkey,
-            bind_info,
-        };
-        (wr, rkey)
-    }
-
-    pub fn arm(&self, solicited_only: bool) {
-        assert_eq!(
-            unsafe { ibv_req_notify_cq(self.cq, solicited_only.into()) },
-            0
-        );
     }
 }
 
