@@ -185,6 +185,11 @@ impl<T: Transport> QueuePair<T> {
         self.raw.capacity.max_inline_data as usize
     }
 
+    /// The most bytes that one request moves.
+    pub fn max_message_size(&self) -> usize {
+        self.sends.as_ref().map_or(0, SendQueue::max_message_size)
+    }
+
     /// The device's number for it.
     pub fn number(&self) -> u32 {
         self.raw.number()

@@ -1,6 +1,6 @@
 //! Routes completions, and the frames inside them, to their sessions.
 
-use rdma_core::{Buffer, Completion, Memory, Operation, Result};
+use rdma_core::{Buffer, Completion, Error, Memory, Operation, Result};
 use slotmap::KeyData;
 
 use super::connection::Connection;
@@ -36,22 +36,34 @@ impl Engine {
             ..
         } = completion;
         let key = SessionKey::from(KeyData::from_ffi(user_data));
-        let buffer = match (result, memory.and_then(Memory::into_buffer)) {
-            (Ok(()), Some(buffer)) => buffer,
-            (Ok(()), None) => return self.break_session(key, rdma_core::Error::Quarantined),
-            (Err(status), _) => return self.break_session(key, status),
-        };
-        // A peer's write leaves the buffer empty, which is no valid message.
-        if matches!(operation, Operation::Receive | Operation::PeerWrite) {
-            return self.message_arrived(key, buffer);
+        if let Err(status) = result {
+            return self.break_session(key, status);
         }
-        self.with_connection(key, |connection, context| match operation {
-            Operation::Send => drop(connection.send_buffer.get_or_insert(buffer)),
-            Operation::Read => connection.read_completed(context, buffer),
-            Operation::Write => connection.write_completed(),
-            Operation::Revoke => context.calls.revoked(KeyData::from_ffi(tag).into(), buffer),
-            _ => {}
+        let buffer = match (operation, memory.and_then(Memory::into_buffer)) {
+            // A peer's write leaves the buffer empty, which is no valid message.
+            (Operation::Receive | Operation::PeerWrite, Some(message)) => {
+                return self.message_arrived(key, message);
+            }
+            (_, buffer) => buffer,
+        };
+        let handled = self.with_connection(key, |connection, context| {
+            match (operation, buffer) {
+                (Operation::Send, Some(buffer)) => {
+                    drop(connection.send_buffer.get_or_insert(buffer))
+                }
+                (Operation::Read, Some(buffer)) => connection.read_completed(context, buffer)?,
+                (Operation::Write, _) => connection.write_completed()?,
+                (Operation::Revoke, buffer) => context.calls.revoked(
+                    KeyData::from_ffi(tag).into(),
+                    buffer.ok_or(Error::Quarantined)?,
+                ),
+                _ => {}
+            }
+            Ok::<(), Error>(())
         });
+        if let Some(Err(error)) = handled {
+            self.break_session(key, error);
+        }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
-use rdma_core::{Buffer, RemoteRegion, Result, Work};
+use rdma_core::{Buffer, Frozen, Memory, RemoteRegion, Result, Work};
 
 use super::connection::Connection;
 use super::memory::{Charge, Loan, Role};
@@ -45,6 +45,13 @@ struct Push {
     target: RemoteRegion,
 }
 
+/// A write in flight, and what is left of its reply if the device cannot move that in one piece.
+struct Writing {
+    slot: Slot,
+    rest: Option<(Frozen, RemoteRegion)>,
+    _loan: Option<Loan>,
+}
+
 /// The large payloads of one session. Reads and writes complete in the order of their queues here.
 #[derive(Default)]
 pub(super) struct Served {
@@ -54,7 +61,7 @@ pub(super) struct Served {
     admitted: HashMap<Slot, Charge>,
     offered: HashMap<Slot, Payload>,
     pushes: VecDeque<Push>,
-    writing: VecDeque<Option<Loan>>,
+    writing: VecDeque<Writing>,
 }
 
 impl Served {
@@ -140,24 +147,40 @@ impl Connection {
         }
     }
 
-    pub(super) fn read_completed(&mut self, context: &mut Context<'_>, buffer: Buffer) {
-        let Some((Pull { slot, handler, .. }, loan)) = self.served.reading.pop_front() else {
-            return;
+    /// A next piece takes the send slot that this one has just freed, here and for writes.
+    pub(super) fn read_completed(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: Buffer,
+    ) -> Result<()> {
+        let Some((pull, loan)) = self.served.reading.pop_front() else {
+            return Ok(());
         };
-        if self.protocol.is_cancelled(slot) {
-            return self.answer(slot, &mut cancelled());
+        if self.protocol.is_cancelled(pull.slot) {
+            self.answer(pull.slot, &mut cancelled());
+        } else if (buffer.len() as u64) < pull.source.length {
+            self.read_piece(pull, buffer, loan)?;
+        } else {
+            self.protocol.pulled(pull.slot);
+            context.jobs.push_back(Job::Start {
+                session: self.state.clone(),
+                slot: pull.slot,
+                handler: pull.handler,
+                payload: loan.deliver(buffer),
+            });
         }
-        self.protocol.pulled(slot);
-        context.jobs.push_back(Job::Start {
-            session: self.state.clone(),
-            slot,
-            handler,
-            payload: loan.deliver(buffer),
-        });
+        Ok(())
     }
 
-    pub(super) fn write_completed(&mut self) {
-        self.served.writing.pop_front();
+    pub(super) fn write_completed(&mut self) -> Result<()> {
+        match self.served.writing.pop_front() {
+            Some(Writing {
+                slot,
+                rest: Some((bytes, target)),
+                _loan: loan,
+            }) => self.write_piece(slot, &bytes, target, loan),
+            _ => Ok(()),
+        }
     }
 
     /// Starts each waiting transfer that can be started, and tells whether there was one.
@@ -237,9 +260,8 @@ impl Connection {
         };
         match lent {
             Ok((buffer, loan)) => {
-                self.queue_pair.post(Work::read(buffer, pull.source))?;
                 self.served.admitted.insert(pull.slot, charge);
-                self.served.reading.push_back((pull, loan));
+                self.read_piece(pull, buffer, loan)?;
             }
             Err(error) => self
                 .protocol
@@ -261,12 +283,18 @@ impl Connection {
             return Ok(false);
         };
         match staged {
-            Ok((buffer, loan)) => {
-                self.queue_pair.post(Work::write(buffer, target))?;
-                self.served.writing.push_back(loan);
-                // The frame follows the write on one queue, so it arrives after the bytes.
-                self.protocol.written(slot);
+            Ok((buffer, loan)) if buffer.len() > self.queue_pair.max_message_size() => {
+                self.write_piece(slot, &buffer.freeze(), target, loan)?
             }
+            Ok((buffer, loan)) => self.write(
+                buffer.into(),
+                target,
+                Writing {
+                    slot,
+                    rest: None,
+                    _loan: loan,
+                },
+            )?,
             Err(error) => self.protocol.fail(
                 slot,
                 Failure::Handler,
@@ -274,6 +302,53 @@ impl Connection {
             ),
         }
         Ok(true)
+    }
+    fn read_piece(&mut self, pull: Pull, buffer: Buffer, loan: Loan) -> Result<()> {
+        let mut piece = after(pull.source, buffer.len());
+        piece.length = piece.length.min(self.queue_pair.max_message_size() as u64);
+        self.queue_pair.post(Work::read_appending(buffer, piece))?;
+        self.served.reading.push_back((pull, loan));
+        Ok(())
+    }
+
+    fn write_piece(
+        &mut self,
+        slot: Slot,
+        bytes: &Frozen,
+        target: RemoteRegion,
+        loan: Option<Loan>,
+    ) -> Result<()> {
+        let length = bytes.len().min(self.queue_pair.max_message_size());
+        let rest = bytes
+            .slice(length..bytes.len())
+            .filter(|rest| !rest.is_empty());
+        let writing = Writing {
+            slot,
+            rest: rest.map(|rest| (rest, after(target, length))),
+            _loan: loan,
+        };
+        bytes
+            .slice(0..length)
+            .map_or(Ok(()), |piece| self.write(piece.into(), target, writing))
+    }
+
+    fn write(&mut self, bytes: Memory, target: RemoteRegion, writing: Writing) -> Result<()> {
+        self.queue_pair.post(Work::write(bytes, target))?;
+        // The frame follows the last write on one queue, so it arrives after the bytes.
+        if writing.rest.is_none() {
+            self.protocol.written(writing.slot);
+        }
+        self.served.writing.push_back(writing);
+        Ok(())
+    }
+}
+
+/// The region without its first `done` bytes. A lying peer's address may wrap; its device refuses that.
+fn after(region: RemoteRegion, done: usize) -> RemoteRegion {
+    RemoteRegion {
+        address: region.address.wrapping_add(done as u64),
+        length: region.length - done as u64,
+        ..region
     }
 }
 

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use futures_util::future::{join, join_all};
 use rdma_kit::mempool::Pool;
 use rdma_kit::rpc::{CallError, Cause, Method};
-use rdma_kit::{QueuePair, registered_bytes};
+use rdma_kit::{Device, ProtectionDomain, QueuePair, registered_bytes};
 
 use super::{ECHO, Local, MAKE, client, poll_once, remote, run, server};
 use crate::support::{
@@ -268,7 +268,25 @@ fn a_payload_larger_than_every_pool_does_not_wait_for_pooled_transfers() {
     assert!(poll_once(&mut stuck).is_pending());
 }
 
+fn payloads_above_the_devices_message_limit_move_in_pieces() {
+    let open = || rdma_kit::soft::with_profile("small", || Device::open("soft0")).unwrap();
+    let [serving, calling] = [server(), client()].map(|builder| {
+        builder
+            .bulk_buffers([])
+            .domain(&ProtectionDomain::new(&open()).unwrap())
+    });
+    let limit = open().port().unwrap().max_message_size as usize;
+    let local = Local::new(serving, calling);
+    for len in [limit - 1, limit, limit + 1, 2 * limit + 5] {
+        assert!(
+            local.call(ECHO, pattern(1, len)) == Ok(pattern(1, len)),
+            "{len} bytes"
+        );
+    }
+}
+
 roles!(TESTS:
+    payloads_above_the_devices_message_limit_move_in_pieces,
     every_size_echoes_whole_with_and_without_windows,
     a_small_request_gets_a_large_reply_of_a_size_that_nobody_guessed,
     a_pool_buffer_is_sent_with_no_copy_and_is_home_when_the_call_returns,

@@ -105,6 +105,10 @@ impl SendQueue {
             .take_if(|closed| *closed == Closed::NotConnected);
     }
 
+    pub(super) fn max_message_size(&self) -> usize {
+        self.limits.max_message_size as usize
+    }
+
     pub(crate) fn domain(&self) -> &ProtectionDomain {
         &self.domain
     }
