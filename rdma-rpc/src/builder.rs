@@ -79,7 +79,7 @@ impl EndpointBuilder {
     }
 
     /// The largest request or reply that this side accepts; 1 GiB by default. A payload must also
-    /// fit under both sides' locked-memory limits, and their ports' largest message.
+    /// fit under both sides' locked-memory limits.
     pub fn max_payload(mut self, bytes: usize) -> Self {
         self.settings.hello.max_payload = bytes;
         self

@@ -40,18 +40,40 @@ pub struct Limits {
     pub device_memory: u64,
     /// The frequency of its completion timestamps in kHz, if it has them.
     pub timestamp_khz: Option<u64>,
+    /// The bit of a completion's flags that says "invalidated".
+    pub(crate) invalidated_flag: sys::ibv_wc_flags,
+    /// What on-demand memory works with, for RC, UC and UD.
+    paged: [u32; 3],
 }
 
 impl Limits {
+    /// The `IBV_ODP_SUPPORT_*` bits of a transport.
+    pub(crate) fn paged_operations(&self, transport: sys::ibv_qp_type) -> u32 {
+        let [reliable, unreliable, datagram] = self.paged;
+        match transport {
+            sys::IBV_QPT_RC => reliable,
+            sys::IBV_QPT_UC => unreliable,
+            _ => datagram,
+        }
+    }
+
     pub(super) fn from_raw(extended: &sys::ibv_device_attr_ex) -> Self {
         let raw = &extended.orig_attr;
         let count = |value: i32| u32::try_from(value).unwrap_or(0);
         let has = |flags: u32| raw.device_cap_flags & flags != 0;
+        let paged = &extended.odp_caps.per_transport_caps;
         let paged_transfers = sys::IBV_ODP_SUPPORT_SEND
             | sys::IBV_ODP_SUPPORT_RECV
             | sys::IBV_ODP_SUPPORT_READ
             | sys::IBV_ODP_SUPPORT_WRITE;
         Self {
+            // Soft-RoCE passes the kernel's flags on as they are, and there this bit has another place.
+            invalidated_flag: if raw.vendor_id == SOFT_ROCE_VENDOR {
+                1 << 2
+            } else {
+                sys::IBV_WC_WITH_INV
+            },
+            paged: [paged.rc_odp_caps, paged.uc_odp_caps, paged.ud_odp_caps],
             ports: raw.phys_port_cnt,
             max_queue_depth: count(raw.max_qp_wr),
             max_shared_queue_depth: if raw.max_srq > 0 {
@@ -76,8 +98,7 @@ impl Limits {
             domain_windows: has(sys::IBV_DEVICE_MEM_WINDOW),
             windows_are_bounded: raw.vendor_id != SOFT_ROCE_VENDOR,
             on_demand_paging: extended.odp_caps.general_caps & u64::from(sys::IBV_ODP_SUPPORT) != 0
-                && extended.odp_caps.per_transport_caps.rc_odp_caps & paged_transfers
-                    == paged_transfers,
+                && paged.rc_odp_caps & paged_transfers == paged_transfers,
             device_memory: extended.max_dm_size,
             timestamp_khz: (extended.completion_timestamp_mask != 0)
                 .then_some(extended.hca_core_clock),

@@ -124,6 +124,22 @@ impl<T: Connected> QueuePair<T> {
         if rights.contains(Rights::ATOMIC) && !self.domain().device().limits().atomics {
             return Err(self.domain().context().unsupported("atomics"));
         }
+        let paged = self.domain().device().limits().paged_operations(T::CODE);
+        let needs = [
+            (Rights::READ, sys::IBV_ODP_SUPPORT_READ),
+            (Rights::WRITE, sys::IBV_ODP_SUPPORT_WRITE),
+            (Rights::ATOMIC, sys::IBV_ODP_SUPPORT_ATOMIC),
+        ];
+        if segment.is_on_demand()
+            && needs
+                .iter()
+                .any(|&(right, bit)| rights.contains(right) && paged & bit == 0)
+        {
+            return Err(self
+                .domain()
+                .context()
+                .unsupported("on-demand paging for such a grant"));
+        }
         // SAFETY: the grant owns the memory for as long as it can be used, and never derefs it.
         let bytes = segment
             .on_host
@@ -146,7 +162,7 @@ impl<T: Connected> QueuePair<T> {
         Ok((
             bytes,
             remote(address, registration.keys().remote),
-            Key::Region(registration),
+            Key::Region(self.windows().clone(), registration),
         ))
     }
 
@@ -173,7 +189,9 @@ impl<T: Connected> QueuePair<T> {
         let (sends, windows) = self.sends_and_windows().ok()?;
         // SAFETY: `Windows` keeps the window until the bind has ended, and the memory behind
         // `range` until the window is revoked.
-        let bound = windows.bind(kind, |id, window| unsafe { sends.bind(id, window, range) })?;
+        let bound = windows.bind(kind, |id, window, key| unsafe {
+            sends.bind(id, window, key, range)
+        })?;
         Some(bound.map(|(id, key)| (Key::Window(windows.clone(), id), key)))
     }
 }

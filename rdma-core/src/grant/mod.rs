@@ -3,6 +3,7 @@
 mod exposed;
 mod issue;
 mod remote;
+mod tags;
 mod windows;
 
 use std::sync::Arc;
@@ -37,7 +38,7 @@ enum Key {
     /// An empty range needs none.
     None,
     Window(Arc<Windows>, WindowId),
-    Region(Registration),
+    Region(Arc<Windows>, Registration),
 }
 
 /// The outcome of [`QueuePair::revoke`](crate::QueuePair::revoke).
@@ -90,8 +91,8 @@ impl Grant {
         match key {
             Key::None => Some(memory),
             Key::Window(windows, id) => windows.abandon(id, memory),
-            Key::Region(registration) => {
-                if registration.deregister() {
+            Key::Region(windows, registration) => {
+                if registration.deregister_or_retry(|| windows.fail_connection()) {
                     return Some(memory);
                 }
                 std::mem::forget(memory);

@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rdma_sys_gen as sys;
 
+use super::tags::Tags;
 use crate::queue::move_to_error;
 use crate::{Memory, ProtectionDomain, Result};
 
@@ -47,6 +48,7 @@ struct Table {
     windows: Vec<Window>,
     /// By kind.
     idle: [Vec<WindowId>; 2],
+    tags: Tags,
 }
 
 // SAFETY: verbs may be called on these objects from any thread.
@@ -57,7 +59,7 @@ struct Window {
     /// `None` before allocation and after deallocation.
     raw: Option<NonNull<sys::ibv_mw>>,
     keys_used: u8,
-    /// The key that works, until it is known not to.
+    /// The key that works, until the peer has invalidated it.
     live_key: Option<u32>,
     bind_queued: bool,
     invalidate_queued: bool,
@@ -103,7 +105,7 @@ impl Windows {
     pub(super) fn bind(
         &self,
         kind: WindowKind,
-        post: impl FnOnce(WindowId, *mut sys::ibv_mw) -> Result<u32>,
+        post: impl FnOnce(WindowId, *mut sys::ibv_mw, u32) -> Result<u32>,
     ) -> Option<Result<(WindowId, u32)>> {
         let mut table = self.lock();
         let id = table.idle[kind as usize].pop().unwrap_or_else(|| {
@@ -113,9 +115,17 @@ impl Windows {
                 kind,
             }
         });
+        let raw = table.window(id).raw.or_else(|| self.allocate(kind));
+        // SAFETY: the window is live.
+        let posted = raw.map(|raw| {
+            post(
+                id,
+                raw.as_ptr(),
+                table.tags.next_key(unsafe { (*raw.as_ptr()).rkey }),
+            )
+        });
         let window = table.window(id);
-        window.raw = window.raw.or_else(|| self.allocate(kind));
-        let posted = window.raw.map(|raw| post(id, raw.as_ptr()));
+        window.raw = raw;
         if let Some(Ok(key)) = posted {
             // Unbinding a type 1 window uses up a key too.
             window.keys_used += if kind == WindowKind::Domain { 2 } else { 1 };
@@ -163,8 +173,9 @@ impl Windows {
         window.parked = Some(memory);
         let (Some(raw), true) = (window.raw, window.live_key.is_some() || window.bind_queued)
         else {
+            // The peer's invalidation may have been of an earlier key with the same value.
             return self
-                .recycle(&mut table, id)
+                .force_release(&mut table, id)
                 .map(Some)
                 .ok_or(crate::Error::Quarantined);
         };
@@ -200,6 +211,11 @@ impl Windows {
         self.force_release(&mut table, id)
     }
 
+    /// Fails the connection, as the last resort of a revocation.
+    pub(super) fn fail_connection(&self) {
+        self.fail_locked(&self.lock());
+    }
+
     /// Stops using the queue pair, so that it can be destroyed.
     pub(crate) fn detach(&self) {
         self.lock().queue_pair = None;
@@ -231,13 +247,19 @@ impl Windows {
     /// If the device still refuses, window and memory stay here for good.
     fn force_release(&self, table: &mut Table, id: WindowId) -> Option<Memory> {
         if !self.deallocate(table.window(id)) {
-            // SAFETY: the queue pair is live until `detach`, which needs the lock that we hold.
-            let _ = unsafe { move_to_error(self.domain.context(), table.queue_pair?) };
+            self.fail_locked(table);
             if !self.deallocate(table.window(id)) {
                 return None;
             }
         }
         table.release(id)
+    }
+
+    fn fail_locked(&self, table: &Table) {
+        if let Some(queue_pair) = table.queue_pair {
+            // SAFETY: the queue pair is live until `detach`, which needs the lock that we hold.
+            let _ = unsafe { move_to_error(self.domain.context(), queue_pair) };
+        }
     }
 
     fn allocate(&self, kind: WindowKind) -> Option<NonNull<sys::ibv_mw>> {

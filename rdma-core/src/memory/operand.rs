@@ -40,6 +40,8 @@ pub(crate) struct Extent {
     pub(crate) bytes: u64,
     /// Only then may the CPU copy it inline.
     pub(crate) on_host: bool,
+    /// Whether any of it is not pinned.
+    pub(crate) on_demand: bool,
 }
 
 /// One contiguous piece.
@@ -76,6 +78,7 @@ impl Memory {
             ranges: 0,
             bytes: 0,
             on_host: true,
+            on_demand: false,
         };
         match self {
             Self::List(pieces) => pieces
@@ -185,6 +188,11 @@ impl Memory {
 }
 
 impl Segment<'_> {
+    #[inline]
+    pub(crate) fn is_on_demand(&self) -> bool {
+        self.keys.access & sys::IBV_ACCESS_ON_DEMAND != 0
+    }
+
     pub(crate) fn is_writable(&self) -> bool {
         self.capacity.is_some()
     }
@@ -222,6 +230,7 @@ impl Extent {
             lkey: segment.keys.local,
         };
         self.ranges += 1;
+        self.on_demand |= segment.is_on_demand();
         self.bytes = self.bytes.saturating_add(length);
         self.on_host &= segment.on_host.is_some();
         Ok(())

@@ -127,11 +127,23 @@ impl Registration {
     /// Tells whether the device has let go of the range. If not, the caller must leak the memory.
     #[must_use]
     pub(crate) fn deregister(self) -> bool {
+        self.deregister_or_retry(|| {})
+    }
+
+    /// Like [`deregister`](Self::deregister), with `escalate` before the second try.
+    #[must_use]
+    pub(crate) fn deregister_or_retry(self, escalate: impl FnOnce()) -> bool {
         let context = self.keys.domain.context();
-        // SAFETY: the region is live, and `self` is consumed.
-        let done = context.destroyed("ibv_dereg_mr", unsafe {
-            context.verbs().ibv_dereg_mr(self.keys.raw.as_ptr())
-        });
+        // SAFETY: the region is live until a try succeeds, and `self` is consumed.
+        let attempt = || {
+            context.destroyed("ibv_dereg_mr", unsafe {
+                context.verbs().ibv_dereg_mr(self.keys.raw.as_ptr())
+            })
+        };
+        let done = attempt() || {
+            escalate();
+            attempt()
+        };
         if done {
             REGISTERED_BYTES.fetch_sub(self.pinned, Ordering::Relaxed);
         } else {

@@ -8,12 +8,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rdma_sys_gen as sys;
 
 use super::raw_completion_queue::{Entry, RawCompletionQueue};
-use super::ring::{Consumer, Sequence, ring};
-use super::slot::{Kind, Slot, Slots, WorkId};
+use super::ring::{Consumer, Producer, ring};
+use super::slot::{Kind, Slot, Slots, Ticket, WorkId};
 use super::{Completion, Operation, Status};
 use crate::error::invalid;
 use crate::grant::Windows;
-use crate::{Error, Result};
+use crate::{Error, Memory, Result};
 
 /// The queue pair, or the shared receive queue, that a work queue is part of.
 #[derive(Clone)]
@@ -46,10 +46,15 @@ struct Attachment {
     id: WorkId,
     owner: Owner,
     slots: Consumer<Slot>,
-    /// Receives of a shared queue that later ones have overtaken. They still take up room.
-    overtaken: Vec<(Sequence, Slot)>,
+    shared: Option<SharedReceives>,
     ended: Arc<AtomicBool>,
     reserved: u32,
+}
+
+struct SharedReceives {
+    /// By ticket: receives that were taken out of the ring on the way to a later one.
+    overtaken: Vec<Option<Slot>>,
+    tickets: Producer<Ticket>,
 }
 
 pub(super) struct Attachments {
@@ -113,11 +118,24 @@ impl Attachments {
             id,
             owner,
             slots,
-            overtaken: Vec::new(),
+            shared: None,
             ended,
             reserved: depth,
         });
         Ok((Slots { ring: producer, id }, tenancy))
+    }
+
+    /// Lets the receives of a work queue end in any order, and gives the supply of their tickets.
+    pub(super) fn share(&mut self, id: WorkId, depth: u32) -> Consumer<Ticket> {
+        let (mut tickets, supply) = ring(depth);
+        (0..depth).for_each(|ticket| tickets.push_if_room(ticket));
+        if let Some(queue) = &mut self.by_queue[id.queue()] {
+            queue.shared = Some(SharedReceives {
+                overtaken: (0..depth).map(|_| None).collect(),
+                tickets,
+            });
+        }
+        supply
     }
 
     /// Retires the oldest request that `entry` proves finished, and tells whether that used the
@@ -129,7 +147,7 @@ impl Attachments {
         let Some(queue) = queue.filter(|queue| queue.id == id.first()) else {
             return (None, true);
         };
-        if queue.owner.number.is_none() {
+        if queue.shared.is_some() {
             return (self.retire_shared(id, entry), true);
         }
         let Some(position) = queue.slots.position(id.sequence()) else {
@@ -139,10 +157,10 @@ impl Attachments {
             return (None, true);
         };
         let own = position == 0;
-        // Receives end one by one, so one that was skipped is not known to have succeeded.
+        // These always have their own entries, so one that was skipped is not known to have succeeded.
         let result = match slot.kind {
             _ if own => Status::check(entry.raw.status),
-            Kind::Receive => Err(Status::Flushed),
+            Kind::Receive(_) | Kind::Invalidate(_) => Err(Status::Flushed),
             _ => Ok(()),
         };
         (
@@ -179,11 +197,16 @@ impl Attachments {
     }
 
     /// Frees a work queue's room, and ends the requests whose entries the device purged.
-    pub(super) fn remove(&mut self, queue: usize, completions: &mut VecDeque<Completion>) {
+    pub(super) fn remove(
+        &mut self,
+        queue: usize,
+        completions: &mut VecDeque<Completion>,
+        released: &mut Vec<Memory>,
+    ) {
         let Some(Attachment {
             owner,
             mut slots,
-            overtaken,
+            shared,
             reserved,
             ..
         }) = self.by_queue[queue].take()
@@ -198,46 +221,33 @@ impl Attachments {
         {
             self.by_number.remove(&number);
         }
-        for slot in overtaken
+        let overtaken = shared
             .into_iter()
-            .map(|(_, slot)| slot)
-            .chain(std::iter::from_fn(|| slots.pop()))
-        {
-            // These are silent when they succeed, so nothing says that they failed.
-            let silent = matches!(slot.kind, Kind::Silent(_) | Kind::Bind(_));
-            completions.extend(
-                owner
-                    .complete(slot, Err(Status::Flushed), None)
-                    .filter(|_| !silent),
-            );
+            .flat_map(|shared| shared.overtaken)
+            .flatten();
+        for slot in overtaken.chain(std::iter::from_fn(|| slots.pop())) {
+            match (slot.kind, &owner.windows) {
+                // These are silent when they succeed, so nothing says that they failed.
+                (Kind::Silent(_), _) => {}
+                (Kind::Bind(window), Some(windows)) => released.extend(windows.bind_ended(window)),
+                _ => completions.extend(owner.complete(slot, Err(Status::Flushed), None)),
+            }
         }
     }
 }
 
 impl Attachment {
-    fn take_out_of_order(&mut self, sequence: Sequence) -> Option<Slot> {
-        let slot = match self.slots.position(sequence) {
-            Some(position) => {
-                for behind in (1..=position).rev() {
-                    self.overtaken.push((
-                        sequence.wrapping_sub(behind),
-                        self.slots.pop_keeping_room()?,
-                    ));
-                }
-                self.slots.pop_keeping_room()?
-            }
-            None => {
-                self.overtaken
-                    .swap_remove(
-                        self.overtaken
-                            .iter()
-                            .position(|(own, _)| *own == sequence)?,
-                    )
-                    .1
-            }
-        };
-        self.slots.free_room();
-        Some(slot)
+    fn take_out_of_order(&mut self, ticket: Ticket) -> Option<Slot> {
+        let shared = self.shared.as_mut()?;
+        while shared.overtaken.get(ticket as usize)?.is_none() {
+            let slot = self.slots.pop()?;
+            let Kind::Receive(own) = slot.kind else {
+                return None;
+            };
+            shared.overtaken[own as usize] = Some(slot);
+        }
+        shared.tickets.push_if_room(ticket);
+        shared.overtaken[ticket as usize].take()
     }
 }
 
@@ -264,7 +274,7 @@ impl Owner {
             )
         };
         Some(match kind {
-            Kind::Receive => self.received(
+            Kind::Receive(_) => self.received(
                 completion(Operation::Receive, memory),
                 entry.filter(|_| result.is_ok()),
             ),

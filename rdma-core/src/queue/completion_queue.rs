@@ -12,10 +12,14 @@ use rdma_sys_gen as sys;
 use super::attachments::{Attachments, Owner, Tenancy};
 use super::raw_completion_queue::{Entries, RawCompletionQueue};
 use super::raw_queue_pair::RawQueuePair;
-use super::slot::Slots;
+use super::ring::Consumer;
+use super::slot::{Slots, Ticket};
 use super::{Completion, CompletionChannel, CompletionQueueBuilder};
 use crate::error::invalid;
 use crate::{Device, Error, Result, wait};
+
+/// A queue pair that another thread drops may raise no event, so a sleeper looks this often.
+const TIDY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where the requests of any number of work queues end, and their memory comes back.
 ///
@@ -67,7 +71,7 @@ impl CompletionQueue {
         let raw = Arc::new(raw);
         Self {
             attachments: Attachments::new(raw.capacity),
-            entries: Box::default(),
+            entries: Box::new(Entries::new(raw.channel.device())),
             unread: 0..0,
             backlog: VecDeque::new(),
             graveyard: Arc::new(Graveyard {
@@ -104,7 +108,7 @@ impl CompletionQueue {
             if Instant::now() >= deadline {
                 return Err(Error::TimedOut("a completion"));
             }
-            wait::until_readable(self.channel(), deadline)?;
+            wait::until_readable(self.channel(), deadline.min(Instant::now() + TIDY_INTERVAL))?;
         }
         Ok(Completions {
             queue: self,
@@ -125,7 +129,7 @@ impl CompletionQueue {
         self.arm_for(true)
     }
 
-    /// The descriptor to sleep on.
+    /// The descriptor to sleep on. Dropping a queue pair may end requests without an event here.
     pub fn channel(&self) -> &CompletionChannel {
         &self.raw.channel
     }
@@ -153,6 +157,17 @@ impl CompletionQueue {
     pub(super) fn attach(&mut self, owner: Owner, depth: u32) -> Result<(Slots, Tenancy)> {
         self.tidy()?;
         self.attachments.attach(&self.raw, owner, depth)
+    }
+
+    /// Takes on a shared receive queue.
+    pub(super) fn attach_shared(
+        &mut self,
+        owner: Owner,
+        depth: u32,
+    ) -> Result<(Slots, Tenancy, Consumer<Ticket>)> {
+        let (slots, tenancy) = self.attach(owner, depth)?;
+        let tickets = self.attachments.share(slots.id, depth);
+        Ok((slots, tenancy, tickets))
     }
 
     /// Moves every entry that is in the device's queue now to the backlog.
@@ -229,8 +244,11 @@ impl CompletionQueue {
         drop(buried);
         let ended = self.attachments.ended();
         self.drain()?;
+        // Dropping memory runs its owner's code, which may panic, so it comes after the bookkeeping.
+        let mut released = Vec::new();
         for queue in ended {
-            self.attachments.remove(queue, &mut self.backlog);
+            self.attachments
+                .remove(queue, &mut self.backlog, &mut released);
         }
         Ok(())
     }

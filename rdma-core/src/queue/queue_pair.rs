@@ -223,6 +223,10 @@ impl<T: Transport> QueuePair<T> {
         ))
     }
 
+    pub(crate) fn windows(&self) -> &Arc<Windows> {
+        &self.raw.windows
+    }
+
     pub(crate) fn uses_windows(&self, kind: WindowKind) -> bool {
         self.settings
             .uses_windows(kind, self.domain().device().limits())
@@ -259,7 +263,9 @@ impl<T: Transport> QueuePair<T> {
         };
         // Some providers silently give less than was asked.
         let send_depth = self.settings.send_depth.min(capacity.max_send_wr);
+        let paged_operations = domain.device().limits().paged_operations(T::CODE);
         let limits = SendLimits {
+            paged_operations,
             max_segments,
             max_inline: capacity.max_inline_data,
             max_message_size: if owner.datagrams {
@@ -282,8 +288,18 @@ impl<T: Transport> QueuePair<T> {
         self.raw.tenancies.push(tenancy);
         // SAFETY: as above.
         self.receives = self.settings.shared_receives.is_none().then(|| unsafe {
-            ReceiveQueue::new(ReceiveTarget::Own(raw), domain, slots, max_segments)
+            ReceiveQueue::new(
+                ReceiveTarget::Own(raw),
+                domain,
+                slots,
+                max_segments,
+                paged_operations & sys::IBV_ODP_SUPPORT_RECV != 0,
+            )
         });
+        if self.settings.shared_receives.is_some() {
+            // An event that came too late for an earlier wait must not end the next one.
+            wait_for_last_receive(self.domain().context(), self.number(), Duration::ZERO);
+        }
         self.first_packet = RandomState::new().hash_one(()) as u32 & 0xff_ffff;
         self.initialize()
     }

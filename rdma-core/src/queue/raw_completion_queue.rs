@@ -144,8 +144,8 @@ unsafe impl Send for RawCompletionQueue {}
 unsafe impl Sync for RawCompletionQueue {}
 
 /// One poll's entries.
-#[derive(Default)]
 pub(super) struct Entries {
+    invalidated_flag: sys::ibv_wc_flags,
     raw: [sys::ibv_wc; POLL_BATCH],
     timestamps: [Option<u64>; POLL_BATCH],
 }
@@ -153,12 +153,22 @@ pub(super) struct Entries {
 pub(super) struct Entry<'a> {
     pub(super) raw: &'a sys::ibv_wc,
     pub(super) timestamp: Option<u64>,
+    invalidated_flag: sys::ibv_wc_flags,
 }
 
 impl Entries {
+    pub(super) fn new(device: &Device) -> Self {
+        Self {
+            invalidated_flag: device.limits().invalidated_flag,
+            raw: Default::default(),
+            timestamps: Default::default(),
+        }
+    }
+
     #[inline]
     pub(super) fn get(&self, index: usize) -> Entry<'_> {
         Entry {
+            invalidated_flag: self.invalidated_flag,
             raw: &self.raw[index % POLL_BATCH],
             timestamp: self.timestamps[index % POLL_BATCH],
         }
@@ -174,7 +184,7 @@ impl Entry<'_> {
 
     #[inline]
     pub(super) fn invalidated(&self) -> Option<u32> {
-        self.word_if(sys::IBV_WC_WITH_INV)
+        self.word_if(self.invalidated_flag)
     }
 
     pub(super) fn sender(&self) -> Sender {

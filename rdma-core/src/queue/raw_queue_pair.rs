@@ -149,8 +149,20 @@ impl RawQueuePair {
 
     /// Discards all queued work, which then ends on the completion queues.
     pub(super) fn reset(&mut self) -> Result<()> {
-        self.stop()?;
-        self.modify(&Attributes::moving_to(QueueState::Reset))?;
+        let is_reset = |raw: &Self| {
+            raw.query()
+                .map(|attributes| attributes.qp_state == sys::IBV_QPS_RESET)
+        };
+        // An earlier attempt may have come this far, and there is no way from there to the error state.
+        if !is_reset(self)? {
+            self.stop()?;
+            self.modify(&Attributes::moving_to(QueueState::Reset))?;
+            // irdma reports success and stays in the error state.
+            if !is_reset(self)? {
+                return Err(self.domain.context().unsupported("resetting a queue pair"));
+            }
+        }
+        self.windows.detach();
         self.tenancies.drain(..).for_each(Tenancy::end);
         // SAFETY: `stop` detaches the windows, and `Drop` calls it first.
         self.windows = Arc::new(unsafe { Windows::new(&self.domain, self.raw) });

@@ -6,7 +6,8 @@ use std::ptr::{self, NonNull};
 
 use rdma_sys_gen as sys;
 
-use super::slot::{Kind, Slot, Slots};
+use super::ring::Consumer;
+use super::slot::{Kind, Slot, Slots, Ticket};
 use crate::memory::Usage;
 use crate::{Error, Memory, ProtectionDomain, Refused, Result};
 
@@ -16,10 +17,14 @@ const WHOLE_CAPACITY: Usage = Usage::Sink {
     most: i32::MAX as u64,
 };
 
-#[derive(Clone, Copy)]
 pub(super) enum ReceiveTarget {
     Own(NonNull<sys::ibv_qp>),
-    Shared(NonNull<sys::ibv_srq>),
+    Shared {
+        queue: NonNull<sys::ibv_srq>,
+        tickets: Consumer<Ticket>,
+        /// Taken, but not used up by a post.
+        in_hand: Option<Ticket>,
+    },
 }
 
 pub(super) struct ReceiveQueue {
@@ -27,6 +32,7 @@ pub(super) struct ReceiveQueue {
     domain: ProtectionDomain,
     slots: Slots,
     ranges: Box<[sys::ibv_sge]>,
+    takes_on_demand: bool,
 }
 
 // SAFETY: verbs may be called from any thread.
@@ -42,8 +48,10 @@ impl ReceiveQueue {
         domain: ProtectionDomain,
         slots: Slots,
         max_segments: u32,
+        takes_on_demand: bool,
     ) -> Self {
         Self {
+            takes_on_demand,
             target,
             domain,
             slots,
@@ -53,7 +61,13 @@ impl ReceiveQueue {
 
     #[inline]
     pub(super) fn room(&self) -> u32 {
-        self.slots.ring.room()
+        let room = self.slots.ring.room();
+        match &self.target {
+            ReceiveTarget::Own(_) => room,
+            ReceiveTarget::Shared {
+                tickets, in_hand, ..
+            } => room.min(tickets.len() + u32::from(in_hand.is_some())),
+        }
     }
 
     #[inline(always)]
@@ -64,6 +78,15 @@ impl ReceiveQueue {
             memory.describe(&self.domain, WHOLE_CAPACITY, &mut self.ranges)
         };
         let ranges = match described {
+            Ok(extent) if extent.on_demand && !self.takes_on_demand => {
+                return Err(Refused {
+                    error: self
+                        .domain
+                        .context()
+                        .unsupported("on-demand paging for such a receive"),
+                    returned: Some(memory),
+                });
+            }
             Ok(extent) => extent.ranges,
             Err(error) => {
                 return Err(Refused {
@@ -72,15 +95,23 @@ impl ReceiveQueue {
                 });
             }
         };
+        let ticket = match &mut self.target {
+            ReceiveTarget::Own(_) => None,
+            ReceiveTarget::Shared {
+                tickets, in_hand, ..
+            } => in_hand.take().or_else(|| tickets.pop()),
+        };
         // SAFETY: there is room.
         let sequence = unsafe {
-            self.slots
-                .ring
-                .stage(Slot::new(Kind::Receive, Some(memory), tag))
+            self.slots.ring.stage(Slot::new(
+                Kind::Receive(ticket.unwrap_or(0)),
+                Some(memory),
+                tag,
+            ))
         };
         self.slots.ring.publish();
         let mut request = sys::ibv_recv_wr {
-            wr_id: self.slots.id.with_sequence(sequence),
+            wr_id: self.slots.id.with_sequence(ticket.unwrap_or(sequence)),
             next: ptr::null_mut(),
             num_sge: ranges as i32,
             sg_list: self.ranges.as_mut_ptr(),
@@ -92,7 +123,7 @@ impl ReceiveQueue {
                 ReceiveTarget::Own(queue_pair) => {
                     sys::ibv_post_recv(queue_pair.as_ptr(), &mut request, &mut refused)
                 }
-                ReceiveTarget::Shared(queue) => {
+                ReceiveTarget::Shared { queue, .. } => {
                     sys::ibv_post_srq_recv(queue.as_ptr(), &mut request, &mut refused)
                 }
             }
@@ -110,7 +141,13 @@ impl ReceiveQueue {
         let failure = self.domain.context().check("ibv_post_recv", Ok(code));
         if named {
             // SAFETY: the device never got the request, so no completion names its slot.
-            let returned = unsafe { self.slots.ring.retract() }.memory;
+            let slot = unsafe { self.slots.ring.retract() };
+            if let (ReceiveTarget::Shared { in_hand, .. }, Kind::Receive(ticket)) =
+                (&mut self.target, slot.kind)
+            {
+                *in_hand = Some(ticket);
+            }
+            let returned = slot.memory;
             return failure.map_err(|error| Refused { error, returned });
         }
         if let ReceiveTarget::Own(queue_pair) = self.target {

@@ -19,8 +19,6 @@ struct Ring<T> {
     cells: Box<[UnsafeCell<MaybeUninit<T>>]>,
     head: AtomicU32,
     tail: AtomicU32,
-    /// How many items have stopped taking up room. It never passes `tail`.
-    freed: AtomicU32,
 }
 
 // SAFETY: each cell belongs to one side at a time, and items only move between the sides.
@@ -68,7 +66,6 @@ fn starting_at<T>(depth: u32, first: Sequence) -> (Producer<T>, Consumer<T>) {
         cells: cells.collect(),
         head: first.into(),
         tail: first.into(),
-        freed: first.into(),
     });
     (
         Producer {
@@ -83,11 +80,11 @@ fn starting_at<T>(depth: u32, first: Sequence) -> (Producer<T>, Consumer<T>) {
 impl<T> Producer<T> {
     #[inline]
     pub(super) fn room(&self) -> u32 {
-        // Acquire pairs with `free_room`: the consumer has finished reading the cells that it freed.
+        // Acquire pairs with `pop`: the consumer has finished reading the cells that it freed.
         self.depth
             - self
                 .next
-                .wrapping_sub(self.ring.freed.load(Ordering::Acquire))
+                .wrapping_sub(self.ring.tail.load(Ordering::Acquire))
     }
 
     /// Adds an item that the consumer sees after [`publish`](Self::publish).
@@ -107,6 +104,14 @@ impl<T> Producer<T> {
     pub(super) fn publish(&mut self) {
         // Release pairs with `len`: the cells are written before the consumer can count them.
         self.ring.head.store(self.next, Ordering::Release);
+    }
+
+    pub(super) fn push_if_room(&mut self, item: T) {
+        if self.room() > 0 {
+            // SAFETY: there is room.
+            unsafe { self.stage(item) };
+            self.publish();
+        }
     }
 
     /// Takes the newest item back, and publishes those before it.
@@ -144,36 +149,18 @@ impl<T> Consumer<T> {
 
     #[inline]
     pub(super) fn pop(&mut self) -> Option<T> {
-        let item = self.pop_keeping_room()?;
-        self.free_room();
-        Some(item)
-    }
-
-    /// Frees the room of one item that [`pop_keeping_room`](Self::pop_keeping_room) gave.
-    #[inline]
-    pub(super) fn free_room(&mut self) {
-        let freed = self.ring.freed.load(Ordering::Relaxed);
-        if freed != self.tail {
-            self.ring
-                .freed
-                .store(freed.wrapping_add(1), Ordering::Release);
-        }
-    }
-
-    #[inline]
-    pub(super) fn pop_keeping_room(&mut self) -> Option<T> {
         if self.len() == 0 {
             return None;
         }
         // SAFETY: the cell is published, and by `retract`'s contract the producer leaves it alone.
         let item = unsafe { self.ring.cell(self.tail).read() };
         self.tail = self.tail.wrapping_add(1);
-        self.ring.tail.store(self.tail, Ordering::Relaxed);
+        self.ring.tail.store(self.tail, Ordering::Release);
         Some(item)
     }
 
     #[inline]
-    fn len(&self) -> u32 {
+    pub(super) fn len(&self) -> u32 {
         self.ring
             .head
             .load(Ordering::Acquire)

@@ -107,7 +107,7 @@ impl SharedReceiveQueueBuilder {
             depth,
             tenancy: None,
         };
-        let (slots, tenancy) = completions.attach(
+        let (slots, tenancy, tickets) = completions.attach_shared(
             Owner {
                 user_data: self.user_data,
                 number: None,
@@ -117,13 +117,20 @@ impl SharedReceiveQueueBuilder {
             depth,
         )?;
         raw.tenancy = Some(tenancy);
+        let takes_on_demand =
+            device.limits().paged_operations(sys::IBV_QPT_RC) & sys::IBV_ODP_SUPPORT_SRQ_RECV != 0;
         // SAFETY: `receives` is dropped before `raw`, whose tenancy keeps the slots until it is destroyed.
         let receives = unsafe {
             ReceiveQueue::new(
-                ReceiveTarget::Shared(handle),
+                ReceiveTarget::Shared {
+                    queue: handle,
+                    tickets,
+                    in_hand: None,
+                },
                 domain.clone(),
                 slots,
                 self.max_segments,
+                takes_on_demand,
             )
         };
         Ok(SharedReceiveQueue {

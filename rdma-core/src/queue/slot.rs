@@ -4,6 +4,11 @@ use super::ring::{Producer, Sequence};
 use crate::grant::WindowId;
 use crate::{AddressHandle, Memory, Operation};
 
+/// Stands in for the sequence number in a shared receive queue. A peer can keep one of those
+/// receives unfinished for ever, so a counter would wrap round to it; a ticket is reused only once
+/// it has come back.
+pub(super) type Ticket = u32;
+
 pub(super) struct Slot {
     pub(super) memory: Option<Memory>,
     pub(super) _destination: Option<AddressHandle>,
@@ -35,7 +40,8 @@ pub(super) enum Kind {
         skip: usize,
         length: u32,
     },
-    Receive,
+    /// The ticket matters only in a shared queue.
+    Receive(Ticket),
     Bind(WindowId),
     Invalidate(WindowId),
 }

@@ -125,6 +125,7 @@ fn masks(
                 | connected(IBV_QP_AV)
                 | reliable(IBV_QP_PORT | retrying | serving),
         ),
+        (Reset, Error) => return None,
         (ReadyToSend, Draining) | (_, Error) => (0, 0),
         _ => return None,
     })

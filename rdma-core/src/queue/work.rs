@@ -260,6 +260,15 @@ impl Plan {
         }
     }
 
+    pub(super) fn paging_bit(&self) -> u32 {
+        match self.verb {
+            Verb::Send => sys::IBV_ODP_SUPPORT_SEND,
+            Verb::Write => sys::IBV_ODP_SUPPORT_WRITE,
+            Verb::Read { .. } => sys::IBV_ODP_SUPPORT_READ,
+            Verb::CompareAndSwap { .. } | Verb::FetchAndAdd { .. } => sys::IBV_ODP_SUPPORT_ATOMIC,
+        }
+    }
+
     /// Checks the local `bytes` against the remote region, and tells how the request will end.
     #[inline(always)]
     pub(super) fn kind(&self, bytes: u64, is_inline: bool) -> Result<Kind> {

@@ -74,8 +74,7 @@ pub(crate) struct Engine {
     completions: CompletionQueue,
     messages: Pool,
     bulk: BulkMemory,
-    /// The longest read or write, and so the largest payload in either direction.
-    max_transfer: usize,
+
     events: Events,
     /// No timer is due before this.
     next_timer: Option<Instant>,
@@ -89,7 +88,7 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn new(
         domain: ProtectionDomain,
-        mut settings: Settings,
+        settings: Settings,
         methods: Vec<MethodId>,
         listener: Option<Listener>,
     ) -> Result<Self> {
@@ -104,8 +103,7 @@ impl Engine {
             .max_sessions
             .saturating_mul(receives + setup::send_depth(&domain, &settings) as usize);
         let device = domain.device();
-        let max_transfer = device.port()?.max_message_size as usize;
-        settings.hello.max_payload = settings.hello.max_payload.min(max_transfer);
+
         let completions = CompletionQueue::new(
             device,
             entries.min(device.limits().max_completions as usize) as u32,
@@ -128,7 +126,7 @@ impl Engine {
             messages: Pool::new(&domain, settings.hello.message_size.into(), buffers)
                 .map_err(memory::pool_error)?,
             bulk: BulkMemory::new(&domain, &settings)?,
-            max_transfer,
+
             events: Events::new(completions.channel(), listener.as_ref())?,
             completions,
             listener,

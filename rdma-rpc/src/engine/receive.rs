@@ -49,7 +49,7 @@ impl Engine {
         let handled = self.with_connection(key, |connection, context| {
             match (operation, buffer) {
                 (Operation::Send, Some(buffer)) => {
-                    drop(connection.send_buffer.get_or_insert(buffer))
+                    connection.send_buffer.get_or_insert(buffer);
                 }
                 (Operation::Read, Some(buffer)) => connection.read_completed(context, buffer)?,
                 (Operation::Write, _) => connection.write_completed()?,

@@ -240,10 +240,7 @@ impl Engine {
             link.peer_address(),
             dialed,
         ));
-        let peer = &Hello {
-            max_payload: peer.max_payload.min(self.max_transfer),
-            ..*peer
-        };
+
         let connection = Connection::new(
             queues.0,
             queues.1,

@@ -135,6 +135,14 @@ pub(super) unsafe extern "C" fn reg_dmabuf_mr(
         require(fd >= 0, Errno::BADF)?;
         // SAFETY: the caller keeps the descriptor open during the call.
         let file = unsafe { BorrowedFd::borrow_raw(fd) };
+        // A file that shrinks under its mapping would kill the process.
+        const DMA_BUF_MAGIC: u32 = 0x444d_4142;
+        let sealed =
+            fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(fs::SealFlags::SHRINK));
+        require(
+            sealed || fs::fstatfs(file)?.f_type as u32 == DMA_BUF_MAGIC,
+            Errno::INVAL,
+        )?;
         let size = fs::fstat(file)?.st_size as u64;
         require(
             offset

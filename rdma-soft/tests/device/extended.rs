@@ -155,9 +155,11 @@ fn a_peer_writes_into_device_memory() {
 #[test]
 fn a_peer_writes_into_a_mappable_descriptor() {
     let (a, b) = pair(Options::default());
-    let file =
-        File::from(rustix::fs::memfd_create(c"buffer", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+    let file = File::from(
+        rustix::fs::memfd_create(c"buffer", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap(),
+    );
     file.set_len(1 << 17).unwrap();
+    rustix::fs::fcntl_add_seals(&file, rustix::fs::SealFlags::SHRINK).unwrap();
     let access = (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE) as i32;
     let register = |length, iova| {
         verb!(ibv_reg_dmabuf_mr(

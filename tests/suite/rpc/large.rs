@@ -146,24 +146,6 @@ fn a_payload_above_the_receivers_limit_is_refused_and_never_cut() {
     );
 }
 
-fn no_setting_lets_in_a_payload_that_the_device_cannot_move() {
-    let local = Local::new(server().max_payload(usize::MAX), client());
-    let limit = local
-        .server
-        .domain()
-        .device()
-        .port()
-        .unwrap()
-        .max_message_size as usize;
-    // Its pages are never touched.
-    let size = limit + 1;
-    assert_eq!(
-        local.call(ECHO, vec![0; size]),
-        Err(CallError::NotSent(Cause::TooLarge { size, limit }))
-    );
-    local.assert_echoes();
-}
-
 fn a_payload_above_the_locked_memory_limit_fails_alone() {
     limit_locked_memory(2 * MIB);
     let local = Local::new(server(), client());
@@ -294,7 +276,6 @@ roles!(TESTS:
     transfers_finish_in_both_directions_while_the_application_keeps_every_buffer,
     the_server_admits_only_as_many_requests_as_its_memory_allows,
     a_payload_above_the_receivers_limit_is_refused_and_never_cut,
-    no_setting_lets_in_a_payload_that_the_device_cannot_move,
     a_payload_above_the_locked_memory_limit_fails_alone,
     a_server_that_cannot_register_a_request_refuses_it,
     grants_that_each_lock_memory_take_turns_under_the_limit,

@@ -217,7 +217,116 @@ fn memory_of_a_queue_pair_that_cannot_be_destroyed_is_never_reused() {
     pass_with_leaks();
 }
 
+fn a_reset_that_fails_halfway_can_be_repeated() {
+    for step in 1..=3 {
+        let (mut side, mut peer, faults) = faulty_pair("purge", &QueuePair::builder());
+        side.expect_message(8);
+        faults.fail(
+            Verb::ModifyQp,
+            NonZeroU32::new(step).unwrap(),
+            Errno::IO.raw_os_error(),
+        );
+        assert!(side.queue_pair.reset(&mut side.completions, None).is_err());
+        assert!(side.queue_pair.post(Work::send_inline(b"")).is_err());
+        for end in [&mut side, &mut peer] {
+            end.queue_pair.reset(&mut end.completions, None).unwrap();
+        }
+        assert_eq!(side.next().result, Err(Status::Flushed));
+        join(&mut side.queue_pair, &mut peer.queue_pair);
+        assert_eq!(
+            side.run(Work::write(side.empty(0), RemoteRegion::default()))
+                .result,
+            Ok(())
+        );
+    }
+}
+
+fn a_sleeper_gets_the_requests_of_a_queue_pair_that_another_thread_drops() {
+    let (mut side, _peer, faults) = faulty_pair("purge", &QueuePair::builder());
+    side.expect_message(8);
+    // With the flush held back, no event ever comes.
+    faults.hold_completions(true);
+    let Side {
+        queue_pair,
+        mut completions,
+        ..
+    } = side;
+    let sleeper = std::thread::spawn(move || completions.wait(Duration::MAX).unwrap().count());
+    std::thread::sleep(Duration::from_millis(100));
+    drop(queue_pair);
+    assert_eq!(sleeper.join().unwrap(), 1);
+}
+
+fn a_region_that_will_not_deregister_fails_its_connection_and_is_tried_again() {
+    let (mut side, mut peer, faults) = faulty_pair("no-windows", &QueuePair::builder());
+    let grant = side.grant_to(&mut peer, side.holding(b"mine"), Rights::READ);
+    side.expect_message(8);
+    fail_next(&faults, Verb::DeregMr);
+    assert_eq!(side.revoke(grant)[..], *b"mine");
+    assert_eq!(side.next().result, Err(Status::Flushed));
+}
+
+fn a_refused_shared_receive_gives_its_room_back() {
+    let (mut side, _peer, faults) = faulty_pair("default", &QueuePair::builder().receive_depth(1));
+    let mut shared = SharedReceiveQueue::builder(1)
+        .build(&side.domain, &mut side.completions)
+        .unwrap();
+    fail_next(&faults, Verb::PostRecv);
+    let memory = shared
+        .receive(side.empty(8), 0)
+        .unwrap_err()
+        .returned
+        .unwrap();
+    shared.receive(memory, 0).unwrap();
+    assert_eq!(shared.room(), 0);
+}
+
+fn a_pool_that_panics_strands_no_other_request() {
+    struct Hostile;
+    impl rdma_kit::Home for Hostile {
+        fn take_back(_: rdma_kit::Block) {
+            panic!("as the test asked");
+        }
+    }
+    let (mut side, _peer, faults) = faulty_pair("purge", &QueuePair::builder());
+    let mut buffer = Buffer::from(
+        rdma_kit::Block::carve(&side.domain, 8, 1, Hostile)
+            .unwrap()
+            .remove(0),
+    );
+    buffer.set_len(8).unwrap();
+    faults.hold_transfers(true);
+    side.queue_pair
+        .post(Work::send(side.empty(0)).tag(1))
+        .unwrap();
+    let grant = side.queue_pair.grant(buffer, Rights::READ).unwrap();
+    side.queue_pair
+        .post(Work::send(side.empty(0)).tag(2))
+        .unwrap();
+    drop((grant, side.queue_pair));
+    assert!(
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| side
+            .completions
+            .poll()
+            .map(drop)))
+        .is_err()
+    );
+    assert_eq!(
+        side.completions
+            .poll()
+            .unwrap()
+            .map(|done| done.tag)
+            .collect::<Vec<_>>(),
+        [1, 2]
+    );
+}
+
 roles!(TESTS:
+    a_reset_that_fails_halfway_can_be_repeated,
+    a_sleeper_gets_the_requests_of_a_queue_pair_that_another_thread_drops,
+    a_region_that_will_not_deregister_fails_its_connection_and_is_tried_again,
+    a_refused_shared_receive_gives_its_room_back,
+    a_pool_that_panics_strands_no_other_request,
     each_set_up_step_can_fail_and_nothing_leaks,
     a_completion_that_lands_before_arming_needs_no_further_traffic,
     receives_that_overtake_sends_never_overflow_the_send_queue,

@@ -202,14 +202,19 @@ fn a_raw_range_works_in_transfers_and_its_owner_goes_last() {
 
 fn a_dma_buf_works_in_transfers() {
     let (mut owner, mut peer) = pair();
-    // Only the software device takes a plain file for one.
+    // Only the software device takes a sealed memfd for one.
     if owner.domain.device().name() != rdma_kit::soft::DEVICE_NAME {
         skip("the test has no dma-buf that this device would take");
     }
     let file = std::fs::File::from(
-        rustix::fs::memfd_create("dma-buf", rustix::fs::MemfdFlags::CLOEXEC).unwrap(),
+        rustix::fs::memfd_create("dma-buf", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap(),
     );
     file.set_len(20_000).unwrap();
+    assert!(
+        DeviceBuffer::from_dma_buf(&owner.domain, &file, 0, 8).is_err(),
+        "it could still shrink"
+    );
+    rustix::fs::fcntl_add_seals(&file, rustix::fs::SealFlags::SHRINK).unwrap();
     let memory = DeviceBuffer::from_dma_buf(&owner.domain, &file, 4_100, 8_192).unwrap();
     let (expected, mut stored) = (exercise(&mut owner, &mut peer, &memory), [0; 8_192]);
     file.read_exact_at(&mut stored, 4_100).unwrap();
@@ -273,6 +278,20 @@ fn on_demand_memory_pins_nothing_and_can_be_prefetched() {
         Ok(())
     );
     assert_eq!(grant.load(50 << 20).unwrap().to_ne_bytes(), *b"far away");
+    // No device that we run on pages for atomics.
+    let refused = owner
+        .queue_pair
+        .post(Work::fetch_and_add(
+            front,
+            rdma_kit::RemoteRegion {
+                address: 8,
+                length: 8,
+                key: 1,
+            },
+            1,
+        ))
+        .unwrap_err();
+    assert_mentions(refused, "does not support on-demand paging for such work");
     assert_mentions(
         owner.empty(8).prefetch().unwrap_err(),
         "nothing to prefetch",

@@ -8,7 +8,7 @@ use crate::queue::slot::{Kind, Slot};
 use crate::{Operation, Result};
 
 impl SendQueue {
-    /// Gives the window's new key.
+    /// Gives the window's new key: `key`, or for type 1 the device's own choice.
     ///
     /// # Safety
     /// `window` must stay live until the bind ends, and `range` until the window is revoked.
@@ -16,6 +16,7 @@ impl SendQueue {
         &mut self,
         id: WindowId,
         window: *mut sys::ibv_mw,
+        key: u32,
         range: sys::ibv_mw_bind_info,
     ) -> Result<u32> {
         // SAFETY: the caller vouches for the window and the range.
@@ -24,7 +25,7 @@ impl SendQueue {
                 self.bind_type_1(window, range, Slot::new(Kind::Bind(id), None, 0))?;
                 return Ok((*window).rkey);
             }
-            let key = sys::ibv_inc_rkey((*window).rkey);
+
             let mut request = sys::ibv_send_wr {
                 opcode: sys::IBV_WR_BIND_MW,
                 ..Default::default()

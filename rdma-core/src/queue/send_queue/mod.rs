@@ -27,6 +27,8 @@ pub(super) struct SendLimits {
     pub(super) max_segments: u32,
     pub(super) max_inline: u32,
     pub(super) max_message_size: u32,
+    /// The `IBV_ODP_SUPPORT_*` bits of its transport.
+    pub(super) paged_operations: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -164,13 +166,21 @@ impl SendQueue {
             max_segments,
             max_inline,
             max_message_size,
+            paged_operations,
         } = self.limits;
         let ranges =
             &mut self.ranges[self.staged * max_segments as usize..][..max_segments as usize];
         let (count, bytes, on_host) = match &work.memory {
-            Some(memory) => memory
-                .describe(&self.domain, work.plan.usage(), ranges)
-                .map(|extent| (extent.ranges, extent.bytes, extent.on_host))?,
+            Some(memory) => {
+                let extent = memory.describe(&self.domain, work.plan.usage(), ranges)?;
+                if extent.on_demand && paged_operations & work.plan.paging_bit() == 0 {
+                    return Err(self
+                        .domain
+                        .context()
+                        .unsupported("on-demand paging for such work"));
+                }
+                (extent.ranges, extent.bytes, extent.on_host)
+            }
             None => {
                 let length = work.inline.len();
                 if length > max_inline as usize {
