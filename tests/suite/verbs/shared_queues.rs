@@ -98,7 +98,13 @@ fn the_limit_raises_one_event() {
         "at most the depth of 4",
     );
     server.shared.set_limit(3).unwrap();
-    let device = server.domain.device();
+    // Another test may change the port's addresses meanwhile.
+    let next_event = |timeout| {
+        let events = std::iter::from_fn(|| server.domain.device().next_event(timeout).unwrap());
+        events
+            .take(100)
+            .find(|event| !matches!(event.subject, EventSubject::Port(_)))
+    };
     let mut send = || {
         assert_eq!(
             client.run(Work::send_inline(b"x").signaled()).result,
@@ -106,9 +112,9 @@ fn the_limit_raises_one_event() {
         )
     };
     send();
-    assert_eq!(device.next_event(Default::default()).unwrap(), None);
+    assert_eq!(next_event(Default::default()), None);
     send();
-    let event = device.next_event(PATIENCE).unwrap().unwrap();
+    let event = next_event(PATIENCE).unwrap();
     assert_eq!(
         (event.kind, event.subject),
         (
@@ -117,7 +123,7 @@ fn the_limit_raises_one_event() {
         )
     );
     send();
-    assert_eq!(device.next_event(Default::default()).unwrap(), None);
+    assert_eq!(next_event(Default::default()), None);
 }
 
 fn dropping_or_resetting_a_queue_pair_loses_no_shared_receive() {
