@@ -138,35 +138,37 @@ impl Attachments {
         supply
     }
 
-    /// Retires the oldest request that `entry` proves finished, and tells whether that used the
-    /// entry up. One entry also stands for every unsignaled send before its own.
+    /// Retires the oldest request that `entry` proves finished, and sets `used_up` unless there
+    /// are more. One entry also stands for every unsignaled send before its own.
     #[inline(always)]
-    pub(super) fn retire(&mut self, entry: &Entry) -> (Option<Completion>, bool) {
+    pub(super) fn retire(&mut self, entry: &Entry, used_up: &mut bool) -> Option<Completion> {
+        *used_up = true;
         let id = WorkId(entry.raw.wr_id);
-        let queue = self.by_queue.get_mut(id.queue()).and_then(Option::as_mut);
-        let Some(queue) = queue.filter(|queue| queue.id == id.first()) else {
-            return (None, true);
-        };
+        let queue = self
+            .by_queue
+            .get_mut(id.queue())?
+            .as_mut()
+            .filter(|queue| queue.id == id.first())?;
         if queue.shared.is_some() {
-            return (self.retire_shared(id, entry), true);
+            return self.retire_shared(id, entry);
         }
-        let Some(position) = queue.slots.position(id.sequence()) else {
-            return (None, true);
-        };
-        let Some(slot) = queue.slots.pop() else {
-            return (None, true);
-        };
-        let own = position == 0;
-        // These always have their own entries, so one that was skipped is not known to have succeeded.
-        let result = match slot.kind {
-            _ if own => Status::check(entry.raw.status),
-            Kind::Receive(_) | Kind::Invalidate(_) => Err(Status::Flushed),
-            _ => Ok(()),
-        };
-        (
-            queue.owner.complete(slot, result, own.then_some(entry)),
-            own,
-        )
+        let mut position = queue.slots.position(id.sequence())?;
+        while position > 0
+            && queue
+                .slots
+                .discard_if(|slot| matches!(slot.kind, Kind::Silent(_)))
+        {
+            position -= 1;
+        }
+        let slot = queue.slots.pop()?;
+        if position > 0 {
+            *used_up = false;
+            return queue.owner.complete_skipped(slot);
+        }
+        match (Status::check(entry.raw.status), slot.kind) {
+            (Ok(()), Kind::Receive(_)) => Some(queue.owner.received(slot, entry)),
+            (result, _) => queue.owner.complete(slot, result, Some(entry)),
+        }
     }
 
     /// A shared queue's receives end in any order, and belong to the queue pair that took them.
@@ -252,74 +254,111 @@ impl Attachment {
 }
 
 impl Owner {
+    /// For a request that a later one's entry has passed over.
+    fn complete_skipped(&self, slot: Slot) -> Option<Completion> {
+        // These always have their own entries, so without one they are not known to have succeeded.
+        let unproven = matches!(slot.kind, Kind::Receive(_) | Kind::Invalidate(_));
+        self.complete(
+            slot,
+            if unproven {
+                Err(Status::Flushed)
+            } else {
+                Ok(())
+            },
+            None,
+        )
+    }
+
     /// `entry` is the request's own, if it had one.
-    #[inline(always)]
     fn complete(
         &self,
         slot: Slot,
         result: Result<(), Status>,
         entry: Option<&Entry>,
     ) -> Option<Completion> {
+        if let (Kind::Receive(_), Ok(()), Some(entry)) = (slot.kind, result, entry) {
+            return Some(self.received(slot, entry));
+        }
         let Slot {
-            memory, tag, kind, ..
+            mut memory,
+            tag,
+            kind,
+            ..
         } = slot;
-        let completion = |operation, memory| {
-            Completion::new(
-                self.user_data,
-                tag,
-                operation,
-                result,
-                memory,
-                entry.and_then(|entry| entry.timestamp),
-            )
+        let mut fill = |skip: usize, length: u32| {
+            memory
+                .as_mut()
+                .map(|memory| memory.set_filled(skip + length as usize));
+            length
         };
-        Some(match kind {
-            Kind::Receive(_) => self.received(
-                completion(Operation::Receive, memory),
-                entry.filter(|_| result.is_ok()),
-            ),
+        let (operation, length) = match kind {
+            Kind::Receive(_) => (Operation::Receive, fill(0, 0)),
             Kind::Silent(_) if result.is_ok() => return None,
-            Kind::Outgoing(operation) | Kind::Silent(operation) => completion(operation, memory),
+            Kind::Outgoing(operation) | Kind::Silent(operation) => (operation, 0),
             Kind::Fetching {
                 operation,
                 skip,
                 length,
-            } => {
-                completion(operation, memory).filled(skip, if result.is_ok() { length } else { 0 })
-            }
+            } => (
+                operation,
+                fill(skip, if result.is_ok() { length } else { 0 }),
+            ),
             Kind::Bind(window) => {
                 drop(self.windows.as_ref()?.bind_ended(window));
-                result.err().map(|_| completion(Operation::Grant, None))?
+                result.err().map(|_| (Operation::Grant, 0))?
             }
-            Kind::Invalidate(window) => completion(
-                Operation::Revoke,
-                self.windows
+            Kind::Invalidate(window) => {
+                memory = self
+                    .windows
                     .as_ref()?
-                    .invalidate_ended(window, result.is_ok()),
-            ),
+                    .invalidate_ended(window, result.is_ok());
+                (Operation::Revoke, 0)
+            }
+        };
+        let timestamp = entry.and_then(|entry| entry.timestamp);
+        Some(Completion {
+            user_data: self.user_data,
+            tag,
+            operation,
+            result,
+            memory,
+            length,
+            immediate: None,
+            invalidated: None,
+            sender: None,
+            timestamp,
         })
     }
 
-    /// `entry` is there if the receive succeeded.
+    /// For a receive that succeeded.
     #[inline(always)]
-    fn received(&self, completion: Completion, entry: Option<&Entry>) -> Completion {
-        let Some(entry) = entry else {
-            return completion.filled(0, 0);
-        };
+    fn received(&self, slot: Slot, entry: &Entry) -> Completion {
+        let Slot {
+            mut memory, tag, ..
+        } = slot;
+        let (length, invalidated) = (entry.raw.byte_len, entry.invalidated());
         // A write with an immediate uses up a receive, but puts nothing in its memory.
-        let mut completion = match entry.raw.opcode {
-            sys::IBV_WC_RECV_RDMA_WITH_IMM => Completion {
-                operation: Operation::PeerWrite,
-                length: entry.raw.byte_len,
-                ..completion.filled(0, 0)
-            },
-            _ => completion.filled(0, entry.raw.byte_len),
+        let (operation, filled) = match entry.raw.opcode {
+            sys::IBV_WC_RECV_RDMA_WITH_IMM => (Operation::PeerWrite, 0),
+            _ => (Operation::Receive, length),
         };
-        (completion.immediate, completion.invalidated) = (entry.immediate(), entry.invalidated());
-        completion.sender = self.datagrams.then(|| entry.sender());
-        if let (Some(key), Some(windows)) = (completion.invalidated, &self.windows) {
+        if let Some(memory) = &mut memory {
+            memory.set_filled(filled as usize);
+        }
+        if let (Some(key), Some(windows)) = (invalidated, &self.windows) {
             windows.invalidated_by_peer(key);
         }
-        completion
+        Completion {
+            user_data: self.user_data,
+            tag,
+            operation,
+            result: Ok(()),
+            memory,
+            length,
+            immediate: entry.immediate(),
+            invalidated,
+            sender: self.datagrams.then(|| entry.sender()),
+            timestamp: entry.timestamp,
+        }
     }
 }

@@ -49,39 +49,6 @@ impl Completion {
             _ => None,
         }
     }
-
-    #[inline]
-    pub(super) fn new(
-        user_data: u64,
-        tag: u64,
-        operation: Operation,
-        result: Result<(), Status>,
-        memory: Option<Memory>,
-        timestamp: Option<u64>,
-    ) -> Self {
-        Self {
-            user_data,
-            tag,
-            operation,
-            result,
-            memory,
-            length: 0,
-            immediate: None,
-            invalidated: None,
-            sender: None,
-            timestamp,
-        }
-    }
-
-    /// Notes that the device wrote `length` bytes, after the first `skip`.
-    #[inline]
-    pub(super) fn filled(mut self, skip: usize, length: u32) -> Self {
-        if let Some(memory) = &mut self.memory {
-            memory.set_filled(skip + length as usize);
-        }
-        self.length = length;
-        self
-    }
 }
 
 /// The kind of a work request.

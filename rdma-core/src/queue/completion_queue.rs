@@ -206,12 +206,13 @@ impl CompletionQueue {
         Ok(self.unread.end)
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_from_entries(&mut self) -> Option<Completion> {
         while !self.unread.is_empty() {
-            let (completion, used_up) = self
+            let mut used_up = true;
+            let completion = self
                 .attachments
-                .retire(&self.entries.get(self.unread.start));
+                .retire(&self.entries.get(self.unread.start), &mut used_up);
             self.unread.start += usize::from(used_up);
             if completion.is_some() {
                 return completion;
@@ -283,7 +284,7 @@ impl Completions<'_> {
 impl Iterator for Completions<'_> {
     type Item = Completion;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Completion> {
         if !self.queue.backlog.is_empty() {
             return self.queue.backlog.pop_front();

@@ -159,6 +159,14 @@ impl<T> Consumer<T> {
         Some(item)
     }
 
+    /// Drops the oldest item, if `unwanted` says so.
+    #[inline]
+    pub(super) fn discard_if(&mut self, unwanted: impl FnOnce(&T) -> bool) -> bool {
+        // SAFETY: the cell is published, and by `retract`'s contract the producer leaves it alone.
+        let discards = self.len() > 0 && unwanted(unsafe { &*self.ring.cell(self.tail) });
+        discards && self.pop().is_some()
+    }
+
     #[inline]
     pub(super) fn len(&self) -> u32 {
         self.ring

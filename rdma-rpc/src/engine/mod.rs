@@ -14,6 +14,7 @@ mod setup;
 mod teardown;
 mod transmit;
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::rc::{Rc, Weak};
@@ -22,8 +23,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use rdma_core::{
-    Buffer, Completion, CompletionQueue, Error, Listener, ProtectionDomain, QueuePairBuilder,
-    Result,
+    Buffer, CompletionQueue, Error, Listener, ProtectionDomain, QueuePairBuilder, Result,
 };
 use rdma_mempool::Pool;
 use slotmap::{SecondaryMap, SlotMap};
@@ -70,8 +70,8 @@ pub(crate) struct Engine {
     pub(crate) jobs: VecDeque<Job>,
     /// The served methods, sorted. A job names its handler by its index here.
     methods: Vec<MethodId>,
-    polled: Vec<Completion>,
-    completions: CompletionQueue,
+    /// Apart, so that completions are handled as they are polled.
+    completions: Rc<RefCell<CompletionQueue>>,
     messages: Pool,
     bulk: BulkMemory,
 
@@ -122,13 +122,13 @@ impl Engine {
             doomed: Vec::new(),
             jobs: VecDeque::new(),
             methods,
-            polled: Vec::new(),
+
             messages: Pool::new(&domain, settings.hello.message_size.into(), buffers)
                 .map_err(memory::pool_error)?,
             bulk: BulkMemory::new(&domain, &settings)?,
 
             events: Events::new(completions.channel(), listener.as_ref())?,
-            completions,
+            completions: Rc::new(completions.into()),
             listener,
             next_timer: None,
             scanned: Vec::new(),
@@ -169,7 +169,7 @@ impl Engine {
     }
 
     pub(crate) fn arm(&mut self) -> Result<()> {
-        self.completions.arm()
+        self.completions.borrow_mut().arm()
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {

@@ -11,16 +11,15 @@ impl Engine {
     /// Handles one batch, and tells whether there was one.
     #[inline]
     pub(super) fn poll_completions(&mut self) -> Result<bool> {
-        let batch = self.completions.poll()?;
+        let completions = self.completions.clone();
+        let mut completions = completions.borrow_mut();
+        let batch = completions.poll()?;
         if batch.is_idle() {
             return Ok(false);
         }
-        let mut polled = std::mem::take(&mut self.polled);
-        polled.extend(batch);
-        for completion in polled.drain(..) {
+        for completion in batch {
             self.complete(completion);
         }
-        self.polled = polled;
         Ok(true)
     }
 

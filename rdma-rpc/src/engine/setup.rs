@@ -214,7 +214,7 @@ impl Engine {
             // Credits guarantee a receive, so a retry could only hide a fault.
             .receiver_not_ready_retries(0)
             .user_data(key.data().as_ffi())
-            .build(&self.domain, &mut self.completions)?;
+            .build(&self.domain, &mut self.completions.borrow_mut())?;
         for _ in 0..receives {
             queue_pair.receive(self.messages.try_take().map_err(pool_error)?, 0)?;
         }
