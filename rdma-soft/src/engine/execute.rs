@@ -57,6 +57,11 @@ impl Qp {
         reclaimed: &mut bool,
     ) -> Result<Step, Refusal> {
         let (header, length, reliable) = (&record.header, record.payload_len(), self.is_reliable());
+        // Otherwise a receive could be credited with bytes that were written elsewhere.
+        let inbound = &mut self.inbound[position];
+        if std::mem::replace(&mut inbound.op, header.op) != header.op && inbound.offset > 0 {
+            return Err(Refusal::Invalid);
+        }
         let finished = match (header.op, self.transport) {
             (Op::Send | Op::Write, IBV_QPT_RC | IBV_QPT_UC) | (Op::Datagram, IBV_QPT_UD) => {
                 let end = self.inbound[position].offset + length;

@@ -22,6 +22,8 @@ pub(super) struct Inbound {
     pub executed: u32,
     /// Bytes of the current message that have been taken, or of a READ that have been sent.
     pub offset: usize,
+    /// What the current message began as.
+    pub op: Op,
     /// The receive that the current message fills.
     pub receive: Option<u32>,
     /// The rest of the current unreliable message is to be dropped.
@@ -84,6 +86,7 @@ impl Qp {
             serving: false,
             executed: 0,
             offset: 0,
+            op: Op::default(),
             receive: None,
             discarding: false,
             starved: false,

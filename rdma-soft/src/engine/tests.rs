@@ -194,6 +194,37 @@ fn forged_records_cause_no_panic_and_reach_only_registered_memory() {
 }
 
 #[test]
+fn a_message_that_starts_as_a_write_cannot_end_as_a_send() {
+    let mut victim = Victim::new(IBV_QPT_RC);
+    let list = [ibv_sge {
+        addr: 1000,
+        length: 100,
+        lkey: victim.key,
+    }];
+    victim.engine.post_recv(victim.qp, 0, &list).unwrap();
+    for op in [Op::Write, Op::Send] {
+        let header = Header {
+            op,
+            key: victim.key,
+            length: 16,
+            ..Header::default()
+        };
+        assert_eq!(
+            victim.requests.push(&header, 8, |_| Ok::<(), ()>(())),
+            Ok(true)
+        );
+    }
+    let mut statuses = Vec::new();
+    victim
+        .engine
+        .poll_cq(victim.cq, 8, |_, completion| {
+            statuses.push(completion.status)
+        })
+        .unwrap();
+    assert_eq!(statuses, [IBV_WC_WR_FLUSH_ERR]);
+}
+
+#[test]
 fn payload_of_an_earlier_lap_never_passes_for_a_record() {
     let mut victim = Victim::new(IBV_QPT_UC);
     let header = Header {
