@@ -17,6 +17,7 @@ use crate::{Error, QueueAddress, QueuePair, Result, wait};
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 /// Beyond this the oldest silent client is dropped, so that strangers cannot use up descriptors.
 const MAX_SILENT: usize = 256;
+const ADMITS_PER_CALL: usize = 16;
 /// After `accept` fails, as it does with no descriptors left, the socket stays readable.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
@@ -95,7 +96,11 @@ impl Listener {
         }
         for descriptor in self.watcher.ready()? {
             if descriptor == self.socket.as_raw_fd() {
-                self.admit(now);
+                for _ in 0..ADMITS_PER_CALL {
+                    if !self.admit(now) {
+                        break;
+                    }
+                }
             } else if let Some(incoming) = self.hear(descriptor) {
                 return Ok(Some(incoming));
             }
@@ -120,7 +125,8 @@ impl Listener {
             .min()
     }
 
-    fn admit(&mut self, now: Instant) {
+    /// Tells whether more clients may be waiting.
+    fn admit(&mut self, now: Instant) -> bool {
         match self
             .socket
             .accept()
@@ -131,6 +137,7 @@ impl Listener {
                     self.dismiss(0);
                 }
                 self.silent.push_back((link, now + HELLO_TIMEOUT));
+                return true;
             }
             Ok(_) => {}
             Err(error)
@@ -144,6 +151,7 @@ impl Listener {
                 self.paused_until = Some(now + PAUSE_AFTER_FAILURE);
             }
         }
+        false
     }
 
     fn hear(&mut self, descriptor: RawFd) -> Option<Incoming> {

@@ -136,16 +136,9 @@ fn bad_settings_are_named() {
     );
 }
 
-fn calls_allocate_nothing_on_either_side() {
+fn small_calls_allocate_nothing_on_either_side() {
     let local = Local::new(server(), client());
-    let pool = rdma_kit::mempool::Pool::new(local.client.domain(), 50_000, 1).unwrap();
     let allocated = allocations::in_steady_state(100, || {
-        let mut large = pool.try_take().unwrap();
-        large.set_len(50_000).unwrap();
-        assert_eq!(
-            local.run(local.session.call(ECHO, large)).unwrap().len(),
-            50_000
-        );
         assert_eq!(
             local.run(local.session.call(ECHO, [1; 32])).unwrap().len(),
             32
@@ -156,6 +149,21 @@ fn calls_allocate_nothing_on_either_side() {
                 .unwrap()
                 .len(),
             2_000
+        );
+    });
+    assert_eq!(allocated, 0);
+}
+
+/// Without windows each grant is a registration, for which the device allocates.
+fn with_windows_large_calls_allocate_nothing_on_either_side() {
+    let local = Local::new(server(), client().queue_pair(crate::verbs::with_windows()));
+    let pool = rdma_kit::mempool::Pool::new(local.client.domain(), 50_000, 1).unwrap();
+    let allocated = allocations::in_steady_state(50, || {
+        let mut large = pool.try_take().unwrap();
+        large.set_len(50_000).unwrap();
+        assert_eq!(
+            local.run(local.session.call(ECHO, large)).unwrap().len(),
+            50_000
         );
     });
     assert_eq!(allocated, 0);
@@ -182,6 +190,7 @@ roles!(TESTS:
     a_handler_calls_its_caller_back,
     driving_an_endpoint_from_its_own_future_is_an_error,
     bad_settings_are_named,
-    calls_allocate_nothing_on_either_side,
+    small_calls_allocate_nothing_on_either_side,
+    with_windows_large_calls_allocate_nothing_on_either_side,
     timers_allocate_nothing_on_either_side,
 );
