@@ -5,6 +5,7 @@ mod support;
 
 mod drivers;
 mod file_copy;
+mod net;
 mod pool;
 mod rpc;
 mod verbs;
@@ -30,12 +31,9 @@ fn main() -> std::process::ExitCode {
         verbs::shared_queues::TESTS,
         verbs::states::TESTS,
         verbs::unreliable::TESTS,
-        pool::TESTS,
-        rpc::bad_peers::TESTS,
-        rpc::calls::TESTS,
-        rpc::cancelling::TESTS,
-        rpc::large::TESTS,
-        rpc::sessions::TESTS,
+        &pool::tests(),
+        &rpc::tests(),
+        &net::tests(),
         drivers::TESTS,
         file_copy::TESTS,
     ];
@@ -44,7 +42,9 @@ fn main() -> std::process::ExitCode {
         #[cfg(feature = "cm")]
         verbs::cm::connections::PEERS,
         verbs::connecting::PEERS,
+        &pool::peers(),
         rpc::PEERS,
+        &net::peers(),
     ];
     support::harness::main(&tests.concat(), &peers.concat())
 }

@@ -15,14 +15,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let status = Command::new(env!("CARGO"))
         .current_dir(crate::workspace_root())
-        .args([
-            "bench",
-            "--package",
-            "rdma-kit",
-            "--bench",
-            "rpc_and_verbs",
-            "--",
-        ])
+        .args(["bench", "--package", "rdma-kit", "--bench", "rows", "--"])
         .args(&options.arguments)
         .status()
         .context("cannot start cargo")?;

@@ -42,16 +42,14 @@ fn dependencies(counts: impl Fn(&Value) -> bool) -> BTreeMap<String, BTreeSet<St
 
 #[test]
 fn the_crates_have_exactly_the_edges_of_the_architecture() {
-    let mut edges = dependencies(|edge| edge["path"].is_string());
-    // It may come to need the pools, but never the RPC engine.
-    edges.get_mut("rdma-async").unwrap().remove("rdma-mempool");
+    let edges = dependencies(|edge| edge["path"].is_string());
     let expected: [(&str, &[&str]); 8] = [
         ("rdma-sys-gen", &[]),
         ("rdma-soft", &["rdma-sys-gen"]),
         ("rdma-core", &["rdma-soft", "rdma-sys-gen"]),
         ("rdma-mempool", &["rdma-core"]),
         ("rdma-rpc", &["rdma-core", "rdma-mempool"]),
-        ("rdma-async", &["rdma-core"]),
+        ("rdma-async", &["rdma-core", "rdma-mempool"]),
         (
             "rdma-kit",
             &[

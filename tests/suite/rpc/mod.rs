@@ -1,10 +1,10 @@
 //! `rdma-rpc`.
 
-pub mod bad_peers;
-pub mod calls;
-pub mod cancelling;
-pub mod large;
-pub mod sessions;
+mod bad_peers;
+mod calls;
+mod cancelling;
+mod large;
+mod sessions;
 
 use std::future::pending;
 use std::pin::pin;
@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use rdma_kit::rpc::{CallError, Endpoint, EndpointBuilder, Method, Payload, Session};
 
+use crate::support::harness::Role;
 use crate::support::peer::{Peer, announce};
 use crate::support::{LOOPBACK, PATIENCE, pattern};
 
@@ -20,6 +21,17 @@ pub const ECHO: Method = Method::new("echo");
 /// Replies with `pattern(length, length)` for the 8-byte length that it is given.
 pub const MAKE: Method = Method::new("make");
 pub const HANG: Method = Method::new("hang");
+
+pub fn tests() -> Vec<Role> {
+    [
+        bad_peers::TESTS,
+        calls::TESTS,
+        cancelling::TESTS,
+        large::TESTS,
+        sessions::TESTS,
+    ]
+    .concat()
+}
 
 roles!(PEERS: rpc_server);
 
