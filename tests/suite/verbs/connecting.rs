@@ -110,6 +110,22 @@ fn silent_and_http_clients_delay_nobody() {
     assert_eq!(browser.read(&mut [0]).unwrap(), 0);
 }
 
+fn a_retrying_dialer_waits_for_a_late_listener_and_reports_an_absent_one() {
+    let address = Listener::bind(LOOPBACK).unwrap().local_address();
+    let dial = move |timeout| {
+        let dialer = Dialer::new(address, b"", timeout).unwrap().retrying();
+        dialer.connect(&mut Side::new(&QueuePair::builder()).queue_pair)
+    };
+    assert_mentions(dial(Duration::from_millis(200)).unwrap_err(), "refused");
+
+    let dialing = std::thread::spawn(move || dial(PATIENCE));
+    std::thread::sleep(Duration::from_millis(200));
+    let incoming = Listener::bind(address).unwrap().accept(PATIENCE).unwrap();
+    let mut side = Side::new(&QueuePair::builder());
+    let _link = incoming.accept(&mut side.queue_pair, b"late").unwrap();
+    assert_eq!(dialing.join().unwrap().unwrap().peer_data(), b"late");
+}
+
 fn a_rejection_carries_its_reason() {
     let mut listener = Listener::bind(LOOPBACK).unwrap();
     let address = listener.local_address();
@@ -187,6 +203,7 @@ roles!(TESTS:
     a_host_name_connects_and_both_sides_get_each_others_data,
     ipv6_connects,
     silent_and_http_clients_delay_nobody,
+    a_retrying_dialer_waits_for_a_late_listener_and_reports_an_absent_one,
     a_rejection_carries_its_reason,
     a_mute_a_foreign_and_an_absent_server_each_give_their_own_error,
     a_sleeping_process_serves_reads_and_writes,
