@@ -116,13 +116,10 @@ impl Windows {
             }
         });
         let raw = table.window(id).raw.or_else(|| self.allocate(kind));
-        // SAFETY: the window is live.
         let posted = raw.map(|raw| {
-            post(
-                id,
-                raw.as_ptr(),
-                table.tags.next_key(unsafe { (*raw.as_ptr()).rkey }),
-            )
+            // SAFETY: the window is live.
+            let last_key = unsafe { (*raw.as_ptr()).rkey };
+            post(id, raw.as_ptr(), table.tags.next_key(last_key))
         });
         let window = table.window(id);
         window.raw = raw;

@@ -134,8 +134,8 @@ impl Registration {
     #[must_use]
     pub(crate) fn deregister_or_retry(self, escalate: impl FnOnce()) -> bool {
         let context = self.keys.domain.context();
-        // SAFETY: the region is live until a try succeeds, and `self` is consumed.
         let attempt = || {
+            // SAFETY: the region is live until a try succeeds, and `self` is consumed.
             context.destroyed("ibv_dereg_mr", unsafe {
                 context.verbs().ibv_dereg_mr(self.keys.raw.as_ptr())
             })
