@@ -6,30 +6,22 @@
 
 use std::net::SocketAddr;
 use std::ptr::null_mut;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use rdma_kit::{
-    Buffer, CompletionQueue, Device, Dialer, Listener, ProtectionDomain, QueuePair, Rights, Work,
-    sys,
-};
+use anyhow::{Context, Result, ensure};
+use rdma_kit::{Buffer, Rights, Work, sys};
 
-use crate::measure::{
-    LARGE_BYTES, PATIENCE, Rate, SMALL_BYTES, Stopwatch, Workload, small_payload, stamp, stamp_of,
-};
+use crate::BULK_WINDOW;
+use crate::probe::payload::{self, LARGE_BYTES, SMALL_BYTES};
+use crate::probe::{Figures, Stopwatch};
+use crate::verbs::{BATCH, Queues, RECEIVE_BYTES, RECEIVES};
 
-const RECEIVES: usize = 128;
-const SEND_DEPTH: u32 = 256;
 const SIGNAL_INTERVAL: u64 = 64;
-const BATCH: usize = 16;
-/// Each receive has a cache line of its own.
-const STRIDE: usize = 64;
 const SEND_ID: u64 = u64::MAX;
 
 struct Verbs {
     /// First, so that the device stops before `memory` is freed.
-    queue_pair: QueuePair,
-    completions: CompletionQueue,
+    queues: Queues,
     memory: Buffer,
     base: *mut u8,
     entries: [sys::ibv_wc; BATCH],
@@ -40,18 +32,12 @@ struct Verbs {
 
 impl Verbs {
     fn new(bytes: usize) -> Result<Self> {
-        let domain = ProtectionDomain::new(&Device::open_default()?)?;
-        let mut completions = CompletionQueue::new(domain.device(), SEND_DEPTH + RECEIVES as u32)?;
-        let queue_pair = QueuePair::builder()
-            .send_depth(SEND_DEPTH)
-            .receive_depth(RECEIVES as u32)
-            .build(&domain, &mut completions)?;
-        let mut memory = Buffer::allocate(&domain, bytes)?;
+        let queues = Queues::new()?;
+        let mut memory = Buffer::allocate(queues.queue_pair.domain(), bytes)?;
         memory.set_len(bytes)?;
         let base = memory.as_mut_ptr();
         Ok(Self {
-            queue_pair,
-            completions,
+            queues,
             memory,
             base,
             entries: Default::default(),
@@ -62,7 +48,7 @@ impl Verbs {
     }
 
     fn for_messages() -> Result<Self> {
-        let verbs = Self::new(RECEIVES * STRIDE)?;
+        let verbs = Self::new(RECEIVES * RECEIVE_BYTES)?;
         (0..RECEIVES as u64).try_for_each(|index| verbs.receive(index))?;
         Ok(verbs)
     }
@@ -85,7 +71,7 @@ impl Verbs {
     }
 
     fn receive(&self, index: u64) -> Result<()> {
-        let mut range = self.range(index as usize * STRIDE, SMALL_BYTES);
+        let mut range = self.range(index as usize * RECEIVE_BYTES, SMALL_BYTES);
         let mut request = sys::ibv_recv_wr {
             wr_id: index,
             next: null_mut(),
@@ -93,8 +79,13 @@ impl Verbs {
             num_sge: 1,
         };
         // SAFETY: the range lies in `memory`, and is left alone until it completes.
-        let code =
-            unsafe { sys::ibv_post_recv(self.queue_pair.as_raw(), &mut request, &mut null_mut()) };
+        let code = unsafe {
+            sys::ibv_post_recv(
+                self.queues.queue_pair.as_raw(),
+                &mut request,
+                &mut null_mut(),
+            )
+        };
         ensure!(code == 0, "ibv_post_recv failed");
         Ok(())
     }
@@ -131,7 +122,8 @@ impl Verbs {
             return Ok(());
         }
         // SAFETY: inline bytes are copied during the call.
-        let code = unsafe { sys::ibv_post_send(self.queue_pair.as_raw(), first, &mut null_mut()) };
+        let code =
+            unsafe { sys::ibv_post_send(self.queues.queue_pair.as_raw(), first, &mut null_mut()) };
         ensure!(code == 0, "ibv_post_send failed");
         Ok(())
     }
@@ -149,20 +141,24 @@ impl Verbs {
         };
         (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (address + offset as u64, key);
         // SAFETY: the range lies in `memory`, and is left alone until it completes.
-        let code =
-            unsafe { sys::ibv_post_send(self.queue_pair.as_raw(), &mut request, &mut null_mut()) };
+        let code = unsafe {
+            sys::ibv_post_send(
+                self.queues.queue_pair.as_raw(),
+                &mut request,
+                &mut null_mut(),
+            )
+        };
         ensure!(code == 0, "ibv_post_send failed");
         Ok(())
     }
 
     /// Spins until there are completions, and puts the ids of those that are not sends in `ids`.
     fn poll<'a>(&mut self, ids: &'a mut [u64; BATCH]) -> Result<&'a [u64]> {
-        let mut since = None;
-        for spins in 1u64.. {
+        loop {
             // SAFETY: `entries` has room for the batch.
             let polled = unsafe {
                 sys::ibv_poll_cq(
-                    self.completions.as_raw(),
+                    self.queues.completions.as_raw(),
                     BATCH as i32,
                     self.entries.as_mut_ptr(),
                 )
@@ -180,12 +176,7 @@ impl Verbs {
             if count > 0 {
                 return Ok(&ids[..count]);
             }
-            if spins % 0x1_0000 == 0 && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
-            {
-                break;
-            }
         }
-        anyhow::bail!("the peer stopped answering")
     }
 
     /// Answers each message with what `answer` makes of it, until that is `None`.
@@ -198,7 +189,7 @@ impl Verbs {
             let received = self.poll(&mut ids)?;
             for (message, &index) in messages.iter_mut().zip(received) {
                 // SAFETY: this receive has completed.
-                let bytes = unsafe { self.bytes(index as usize * STRIDE, SMALL_BYTES) };
+                let bytes = unsafe { self.bytes(index as usize * RECEIVE_BYTES, SMALL_BYTES) };
                 let Some(next) = answer(bytes)? else {
                     return Ok(());
                 };
@@ -210,68 +201,55 @@ impl Verbs {
     }
 }
 
-/// It runs until the first process ends it.
-pub fn serve(workload: Workload, announce: fn(SocketAddr)) -> Result<()> {
-    let mut listener = Listener::bind("127.0.0.1:0")?;
-    announce(listener.local_address());
+pub fn serve_echoes() -> Result<()> {
     let mut verbs = Verbs::for_messages()?;
-    let mut link = listener
-        .accept(PATIENCE)?
-        .accept(&mut verbs.queue_pair, b"")?;
-    link.wait_until_ready(PATIENCE)?;
-    if workload != Workload::Bulk {
-        // The client leaves with messages in flight, and reports any earlier failure itself.
-        let _client_left = verbs.exchange(|message| Ok(message.try_into().ok()));
-        return Ok(());
-    }
-    let mut source = Buffer::allocate(
-        verbs.queue_pair.domain(),
-        workload.in_flight() * LARGE_BYTES,
-    )?;
+    verbs.queues.accept()?;
+    verbs.exchange(|message| Ok(message.try_into().ok()))
+}
+
+pub fn measure_echoes(server: SocketAddr, in_flight: usize, time: Duration) -> Result<Figures> {
+    let mut verbs = Verbs::for_messages()?;
+    verbs.queues.connect(server)?;
+    let window = in_flight as u64;
+    let mut stopwatch = Stopwatch::for_window(in_flight, time);
+    (0..window).try_for_each(|number| verbs.send(&[payload::small(number)]))?;
+    let (mut oldest, mut figures) = (0, None);
+    verbs.exchange(|reply| {
+        payload::verify_small(reply, oldest)?;
+        oldest += 1;
+        figures = stopwatch.tick();
+        Ok(figures
+            .is_none()
+            .then(|| payload::small(oldest + window - 1)))
+    })?;
+    figures.context("the exchange ended early")
+}
+
+pub fn serve_reads() -> Result<()> {
+    let mut queues = Queues::new()?;
+    queues.accept()?;
+    let mut source = Buffer::allocate(queues.queue_pair.domain(), BULK_WINDOW * LARGE_BYTES)?;
     source.resize(source.capacity(), 0x5a)?;
     source
         .chunks_mut(LARGE_BYTES)
         .zip(1..)
-        .for_each(|(chunk, number)| stamp(chunk, number));
-    let grant = verbs.queue_pair.grant(source, Rights::READ)?;
+        .for_each(|(chunk, number)| payload::stamp(chunk, number));
+    let grant = queues.queue_pair.grant(source, Rights::READ)?;
     let words = [grant.remote().address, grant.remote().key.into()].map(u64::to_le_bytes);
-    verbs
+    queues
         .queue_pair
         .post(Work::send_inline(words.as_flattened()))?;
     // Polling, as the owner of an RPC payload does, lets a software device serve reads at once.
     loop {
-        verbs.completions.poll()?.for_each(drop);
+        queues.completions.poll()?.for_each(drop);
     }
 }
 
-pub fn measure(workload: Workload, server: SocketAddr, time: Duration) -> Result<Rate> {
-    let dialer = Dialer::new(server, b"", PATIENCE)?;
-    if workload == Workload::Bulk {
-        return measure_reads(dialer, workload, time);
-    }
-    let mut verbs = Verbs::for_messages()?;
-    let _link = dialer.connect(&mut verbs.queue_pair)?;
-    let window = workload.in_flight() as u64;
-    let mut stopwatch = Stopwatch::new(workload, time);
-    (0..window).try_for_each(|number| verbs.send(&[small_payload(number)]))?;
-    let (mut oldest, mut rate) = (0, None);
-    verbs.exchange(|reply| {
-        ensure!(
-            reply == small_payload(oldest),
-            "message {oldest} came back wrong"
-        );
-        oldest += 1;
-        rate = stopwatch.tick();
-        Ok(rate.is_none().then(|| small_payload(oldest + window - 1)))
-    })?;
-    rate.ok_or_else(|| anyhow::anyhow!("the exchange ended early"))
-}
-
-fn measure_reads(dialer: Dialer, workload: Workload, time: Duration) -> Result<Rate> {
-    let mut verbs = Verbs::new(workload.in_flight() * LARGE_BYTES)?;
+pub fn measure_reads(server: SocketAddr, time: Duration) -> Result<Figures> {
+    let mut verbs = Verbs::new(BULK_WINDOW * LARGE_BYTES)?;
     let mut ids = [0; BATCH];
     verbs.receive(0)?;
-    let _link = dialer.connect(&mut verbs.queue_pair)?;
+    verbs.queues.connect(server)?;
     verbs.poll(&mut ids)?;
     // SAFETY: the receive has completed.
     let words = unsafe { verbs.bytes(0, 16) }.as_chunks().0;
@@ -280,19 +258,19 @@ fn measure_reads(dialer: Dialer, workload: Workload, time: Duration) -> Result<R
         u64::from_le_bytes(words[1]) as u32,
     );
 
-    let mut stopwatch = Stopwatch::new(workload, time);
-    (0..workload.in_flight() as u64).try_for_each(|index| verbs.read(index, address, key))?;
+    let mut stopwatch = Stopwatch::for_rate(time);
+    (0..BULK_WINDOW as u64).try_for_each(|index| verbs.read(index, address, key))?;
     loop {
         for &index in verbs.poll(&mut ids)? {
             // SAFETY: this read has completed.
             let landed = unsafe { verbs.bytes(index as usize * LARGE_BYTES, LARGE_BYTES) };
             ensure!(
-                stamp_of(landed) == Some(index + 1),
+                payload::stamp_of(landed, LARGE_BYTES) == Some(index + 1),
                 "read {index} brought the wrong bytes"
             );
-            stamp(landed, 0);
-            if let Some(rate) = stopwatch.tick() {
-                return Ok(rate);
+            payload::stamp(landed, u64::MAX);
+            if let Some(figures) = stopwatch.tick() {
+                return Ok(figures);
             }
             verbs.read(index, address, key)?;
         }

@@ -8,56 +8,85 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rdma_kit::mempool::Pool;
-use rdma_kit::rpc::{Call, Endpoint, EndpointBuilder, Method};
+use rdma_kit::rpc::{Call, Endpoint, EndpointBuilder, Method, Session};
 
-use crate::measure::{LARGE_BYTES, Rate, Stopwatch, Workload, small_payload, stamp, stamp_of};
+use crate::BULK_WINDOW;
+use crate::probe::payload::{self, LARGE_BYTES};
+use crate::probe::{Figures, Stopwatch, announce};
 
-const ECHO: Method = Method::new("echo");
+pub const IDLE_SESSIONS: usize = 999;
+
+pub const ECHO: Method = Method::new("echo");
 /// Replies with the small payload of the request's stamp.
 const TAKE: Method = Method::new("take");
 
-fn polling() -> EndpointBuilder {
-    Endpoint::builder().spin_time(Duration::MAX)
+pub fn polling() -> EndpointBuilder {
+    Endpoint::builder()
+        .spin_time(Duration::MAX)
+        .max_sessions(IDLE_SESSIONS + 1)
 }
 
-pub fn serve(announce: fn(SocketAddr)) -> Result<()> {
+pub fn listen() -> Result<(Endpoint, SocketAddr)> {
     let endpoint = polling()
         .serve(ECHO, async |request| Ok(request.into_payload()))
         .serve(TAKE, async |request| {
-            Ok(small_payload(
-                stamp_of(&request).ok_or("a damaged request")?,
-            ))
+            let number = payload::stamp_of(&request, LARGE_BYTES);
+            Ok(payload::small(number.ok_or("a damaged request")?))
         })
         .listen("127.0.0.1:0")?;
-    announce(endpoint.local_address().context("not listening")?);
+    let address = endpoint.local_address().context("not listening")?;
+    Ok((endpoint, address))
+}
+
+pub fn serve() -> Result<()> {
+    let (endpoint, address) = listen()?;
+    announce(address);
     Ok(endpoint.block_on(pending())?)
 }
 
-pub fn measure(workload: Workload, server: SocketAddr, time: Duration) -> Result<Rate> {
+pub fn measure_echoes(
+    server: SocketAddr,
+    in_flight: usize,
+    idle_sessions: usize,
+    time: Duration,
+) -> Result<Figures> {
+    let endpoint = polling().build()?;
+    let connect = || Ok(endpoint.block_on(endpoint.connect(server))??);
+    let idle = (0..idle_sessions)
+        .map(|_| connect())
+        .collect::<Result<Vec<_>>>()?;
+    let session = connect()?;
+    let stopwatch = Stopwatch::for_window(in_flight, time);
+    let figures = endpoint.block_on(keep_in_flight(in_flight, stopwatch, |number| {
+        Ok(session.call(ECHO, payload::small(number)))
+    }))??;
+    ensure!(
+        !idle.iter().any(Session::is_closed),
+        "an idle session ended"
+    );
+    Ok(figures)
+}
+
+pub fn measure_bulk(server: SocketAddr, time: Duration) -> Result<Figures> {
     let endpoint = polling().build()?;
     let session = endpoint.block_on(endpoint.connect(server))??;
-    let stopwatch = Stopwatch::new(workload, time);
-    if workload != Workload::Bulk {
-        return endpoint.block_on(keep_in_flight(workload, stopwatch, |number| {
-            Ok(session.call(ECHO, small_payload(number)))
-        }))?;
-    }
-    let pool = Pool::new(endpoint.domain(), LARGE_BYTES, workload.in_flight())?;
-    endpoint.block_on(keep_in_flight(workload, stopwatch, |number| {
+    let pool = Pool::new(endpoint.domain(), LARGE_BYTES, BULK_WINDOW)?;
+    let stopwatch = Stopwatch::for_rate(time);
+    endpoint.block_on(keep_in_flight(BULK_WINDOW, stopwatch, |number| {
         let mut request = pool.try_take()?;
         request.set_len(LARGE_BYTES)?;
-        stamp(&mut request, number);
+        payload::stamp(&mut request, number);
         Ok(session.call(TAKE, request))
     }))?
 }
 
 /// Starts a new call whenever the oldest one ends.
 async fn keep_in_flight(
-    workload: Workload,
+    in_flight: usize,
     mut stopwatch: Stopwatch,
     call: impl Fn(u64) -> Result<Call>,
-) -> Result<Rate> {
-    let window = workload.in_flight() as u64;
+) -> Result<Figures> {
+    let window = in_flight as u64;
     let mut calls = (0..window).map(&call).collect::<Result<Vec<_>>>()?;
     let (mut oldest, mut unstarted) = (0, calls.len());
     poll_fn(|context| {
@@ -67,9 +96,9 @@ async fn keep_in_flight(
         loop {
             // The window is a power of two.
             let place = &mut calls[(oldest & (window - 1)) as usize];
-            verify(&ready!(Pin::new(&mut *place).poll(context))?, oldest)?;
-            if let Some(rate) = stopwatch.tick() {
-                return Poll::Ready(Ok(rate));
+            payload::verify_small(&ready!(Pin::new(&mut *place).poll(context))?, oldest)?;
+            if let Some(figures) = stopwatch.tick() {
+                return Poll::Ready(Ok(figures));
             }
             *place = call(oldest + window)?;
             ensure_pending(Pin::new(place).poll(context))?;
@@ -79,15 +108,7 @@ async fn keep_in_flight(
     .await
 }
 
-fn verify(reply: &[u8], number: u64) -> Result<()> {
-    ensure!(
-        reply == small_payload(number),
-        "call {number} got the wrong reply"
-    );
-    Ok(())
-}
-
-fn ensure_pending<T: std::fmt::Debug>(first_poll: Poll<T>) -> Result<()> {
+pub fn ensure_pending<T: std::fmt::Debug>(first_poll: Poll<T>) -> Result<()> {
     ensure!(
         first_poll.is_pending(),
         "a call ended unsent: {first_poll:?}"

@@ -1,6 +1,7 @@
 //! Development tasks: `cargo xtask --help` lists them.
 
 mod bench;
+mod cargo;
 mod codegen;
 mod guest;
 mod interop;
@@ -21,8 +22,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Development tasks of rdma-kit")]
 enum Task {
-    /// Measure RPC beside raw verbs, on the device that RDMA_DEVICE names or the default one
-    #[command(disable_help_flag = true)]
+    /// Measure each layer beside its baseline, on soft0 or the device that RDMA_DEVICE names
     Bench(bench::Options),
     /// Write the bindings of rdma-sys-gen from the installed headers
     Codegen(codegen::Options),

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::value_parser;
 
-use super::{Packages, build};
+use super::Packages;
+use crate::cargo;
 use crate::guest::{self, Job};
 
 const TIMEOUT: Duration = Duration::from_secs(1800);
@@ -26,8 +27,9 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     // Emulation is slow enough without a debug build.
-    let tests = build(
+    let tests = cargo::build(
         "test",
+        "rdma-soft",
         &[
             "--test",
             "device",

@@ -4,16 +4,16 @@ mod differential;
 pub mod pair;
 mod profiles;
 mod programs;
-mod speed;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+
+use crate::cargo;
 
 #[derive(clap::Args)]
 pub struct RunOptions {
@@ -30,8 +30,6 @@ pub enum Check {
     Profiles(profiles::Options),
     /// Play random verbs on soft0 and on Soft-RoCE in a guest, and compare what happens
     Differential(differential::Options),
-    /// Measure latency and bandwidth beside UCX over shared memory
-    Speed(speed::Options),
 }
 
 #[derive(clap::Args)]
@@ -55,7 +53,6 @@ pub fn check(check: &Check) -> Result<()> {
         Check::Programs(packages) => programs::run(packages),
         Check::Profiles(options) => profiles::run(options),
         Check::Differential(options) => differential::run(options),
-        Check::Speed(options) => speed::run(options),
     }
 }
 
@@ -70,7 +67,7 @@ pub fn build_library() -> Result<PathBuf> {
         "--cfg",
         "preload",
     ];
-    build("rustc", &arguments, |artifact| {
+    cargo::build("rustc", "rdma-soft", &arguments, |artifact| {
         let library = artifact["filenames"][0].as_str()?;
         (artifact["target"]["name"] == "rdma_soft").then_some(library)
     })
@@ -110,39 +107,4 @@ pub fn preloaded(library: &Path, program: impl AsRef<OsStr>) -> Result<Command> 
     }
     command.env("LD_PRELOAD", preload);
     Ok(command)
-}
-
-fn cargo() -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    command
-        .current_dir(crate::workspace_root())
-        .stdin(Stdio::null());
-    command
-}
-
-/// Builds part of `rdma-soft`, and gives the file that `pick` finds in cargo's messages.
-fn build(
-    subcommand: &str,
-    arguments: &[&str],
-    pick: impl Fn(&Value) -> Option<&str>,
-) -> Result<PathBuf> {
-    let output = cargo()
-        .args([
-            subcommand,
-            "--quiet",
-            "--package",
-            "rdma-soft",
-            "--message-format",
-            "json-render-diagnostics",
-        ])
-        .args(arguments)
-        .stderr(Stdio::inherit())
-        .output()
-        .context("cannot run cargo")?;
-    ensure!(output.status.success(), "cannot build rdma-soft");
-    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
-    messages
-        .map_while(Result::ok)
-        .find_map(|message| pick(&message).map(PathBuf::from))
-        .context("cargo did not name what it built")
 }

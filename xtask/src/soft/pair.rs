@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 
 use crate::process::Supervised;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What both printed.
 pub struct Outputs {
@@ -48,6 +48,15 @@ impl Side {
         ensure!(status.success(), "{status}:\n{}", self.output());
         Ok(self.output())
     }
+
+    /// Runs a client of this server to its end.
+    fn outcome_of(&self, client: &mut Command) -> Result<String> {
+        let outcome = Self::start(client)?.finish();
+        outcome.with_context(|| {
+            let said = self.output();
+            format!("the server said:\n{said}\nand the client failed")
+        })
+    }
 }
 
 /// Runs both to their end. Each is given `-p PORT`, and the client the server's address.
@@ -73,16 +82,26 @@ pub fn run_once_ready(
         "the server did not listen:\n{}",
         server.output()
     );
-    let client = Side::start(&mut client)?.finish();
     Ok(Outputs {
-        client: client.with_context(|| {
-            format!(
-                "the server said:\n{}\nand the client failed",
-                server.output()
-            )
-        })?,
+        client: server.outcome_of(&mut client)?,
         server: server.finish().context("the server failed")?,
     })
+}
+
+/// Runs a client against a server that prints `listening on ADDRESS` and never ends by itself.
+/// The client is given the address, and what it printed is returned.
+pub fn run_client(mut server: Command, mut client: Command) -> Result<String> {
+    let mut server = Side::start(&mut server)?;
+    let log = server.log.path().to_owned();
+    let announced = || {
+        let output = fs::read_to_string(&log).ok()?;
+        let (address, _) = output.split_once("listening on ")?.1.split_once('\n')?;
+        Some(address.to_owned())
+    };
+    server.child.wait(TIMEOUT, || Ok(announced().is_none()))?;
+    let address =
+        announced().with_context(|| format!("the server did not listen:\n{}", server.output()))?;
+    server.outcome_of(client.arg(address))
 }
 
 /// Connecting to find out would use up the server's only `accept`.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::cargo;
+use crate::cargo;
 use crate::process::Supervised;
 
 const PROFILES: &[&str] = &[
@@ -32,7 +32,7 @@ pub fn run(options: &Options) -> Result<()> {
     let profiles = if chosen.is_empty() { PROFILES } else { &chosen };
     // This also builds the examples that some tests start.
     ensure!(
-        cargo()
+        cargo::command()
             .args(["test", "--workspace", "--no-run", "--quiet"])
             .status()?
             .success(),
@@ -41,7 +41,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut failed = Vec::new();
     for &profile in profiles {
         println!("== profile: {profile}");
-        let mut tests = cargo();
+        let mut tests = cargo::command();
         // The same build as `cargo test --workspace`, without the doctests.
         tests.args([
             "test",

@@ -1,0 +1,209 @@
+//! Runs one side of a row once, and reads its figures.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::outcome::Sample;
+use super::programs::remedy_if_missing;
+use super::rig::{Cpus, Rig};
+use crate::process::text_of;
+use crate::soft::{self, pair};
+
+/// perftest and UCX run for a count, not a time. These rates turn one into the other, roughly.
+const NOMINAL_ROUND_TRIPS: f64 = 1e6;
+const NOMINAL_MESSAGES: f64 = 8e6;
+const NOMINAL_BYTES: f64 = 12e9;
+const MIB: f64 = (1 << 20) as f64;
+
+#[derive(Clone, Copy)]
+pub enum Probe {
+    /// A workload of `benches/rows` in one process.
+    Alone(&'static str),
+    /// One with a server and a client.
+    Pair(&'static str),
+    /// One that also needs the C loop.
+    InC(&'static str),
+    /// A package of `benches/peers`, and its workload.
+    Peer(&'static str, &'static str),
+    Perftest(Perftest),
+    Ucx(Ucx),
+}
+
+#[derive(Clone, Copy)]
+pub enum Perftest {
+    Latency,
+    /// The program, and the size of a message.
+    Bandwidth(&'static str, u32),
+}
+
+#[derive(Clone, Copy)]
+pub enum Ucx {
+    Latency,
+    MessageRate,
+    Bandwidth(u32),
+}
+
+impl Probe {
+    /// Why it cannot run here, with the remedy.
+    pub fn obstacle(self, rig: &Rig) -> Option<String> {
+        match self {
+            Self::Alone(_) | Self::Pair(_) => None,
+            Self::InC(_) => rig.programs.c_loop().err().map(String::from),
+            Self::Peer(name, _) => (!rig.programs.peer(name).exists())
+                .then(|| format!("{name} is not built; pass --build-peers")),
+            Self::Perftest(_) => remedy_if_missing("ib_send_lat", "perftest"),
+            Self::Ucx(_) => remedy_if_missing("ucx_perftest", "ucx-utils"),
+        }
+    }
+
+    pub fn measure(self, rig: &Rig) -> Result<Sample> {
+        let programs = &rig.programs;
+        let sample = match self {
+            Self::Alone(workload) => {
+                let mut command = rig.pinned(Cpus::Both, &programs.probe);
+                command.args([workload, &rig.time.as_millis().to_string(), "alone"]);
+                sample_in(&text_of(&mut command)?)
+            }
+            Self::Pair(workload) => {
+                run_pair(rig, workload, |cpus| Ok(rig.pinned(cpus, &programs.probe)))
+            }
+            Self::InC(workload) => run_pair(rig, workload, |cpus| {
+                let library = programs.c_loop().map_err(|why| anyhow!("{why}"))?;
+                Ok(rig.pin(soft::preloaded(library, "taskset")?, cpus, &programs.probe))
+            }),
+            Self::Peer(name, workload) => run_pair(rig, workload, |cpus| {
+                rig.pinned_on_verbs(cpus, programs.peer(name))
+            }),
+            Self::Perftest(test) => test.measure(rig),
+            Self::Ucx(test) => test.measure(rig),
+        }?;
+        ensure!(
+            sample.per_second.is_normal() && sample.per_second > 0.0,
+            "a probe gave a rate of {}",
+            sample.per_second
+        );
+        Ok(sample)
+    }
+}
+
+fn run_pair(
+    rig: &Rig,
+    workload: &str,
+    command: impl Fn(Cpus) -> Result<Command>,
+) -> Result<Sample> {
+    let (mut server, mut client) = (command(Cpus::Server)?, command(Cpus::Client)?);
+    let milliseconds = rig.time.as_millis().to_string();
+    server.args([workload, &milliseconds, "serve"]);
+    client.args([workload, &milliseconds]);
+    sample_in(&pair::run_client(server, client)?)
+}
+
+/// The numbers that a probe has printed.
+pub fn figures_in(output: &str) -> Result<Vec<f64>> {
+    let line = (output.lines()).find_map(|line| line.strip_prefix("figures "));
+    let words = line.with_context(|| format!("no figures in:\n{output}"))?;
+    Ok(words.split(' ').map(str::parse).collect::<Result<_, _>>()?)
+}
+
+fn sample_in(output: &str) -> Result<Sample> {
+    let figures = figures_in(output)?;
+    Ok(Sample {
+        per_second: column(&figures, 0)?,
+        percentiles: figures[1..].try_into().ok(),
+    })
+}
+
+fn column(row: &[f64], index: usize) -> Result<f64> {
+    (row.get(index).copied()).with_context(|| format!("too few columns in {row:?}"))
+}
+
+fn iterations(rig: &Rig, per_second: f64) -> u64 {
+    (per_second * rig.time.as_secs_f64()).max(200.0) as u64
+}
+
+/// These tools give the median as their latency.
+fn latency(p50_microseconds: f64, p99_microseconds: f64) -> Sample {
+    Sample {
+        per_second: 1e6 / p50_microseconds,
+        percentiles: Some([p50_microseconds / 1e6, p99_microseconds / 1e6]),
+    }
+}
+
+fn rate(per_second: f64) -> Sample {
+    Sample {
+        per_second,
+        percentiles: None,
+    }
+}
+
+impl Perftest {
+    fn measure(self, rig: &Rig) -> Result<Sample> {
+        match self {
+            Self::Latency => {
+                let count = iterations(rig, NOMINAL_ROUND_TRIPS);
+                let row = Self::run(rig, "ib_send_lat", &format!("-s 32 -I 32 -n {count}"))?;
+                Ok(latency(column(&row, 4)?, column(&row, 7)?))
+            }
+            Self::Bandwidth(program, size) => {
+                let count = iterations(rig, NOMINAL_BYTES / f64::from(size));
+                let row = Self::run(rig, program, &format!("-N -s {size} -n {count}"))?;
+                Ok(rate(column(&row, 3)? * MIB / f64::from(size)))
+            }
+        }
+    }
+
+    fn run(rig: &Rig, program: &str, arguments: &str) -> Result<Vec<f64>> {
+        let side = |cpus| -> Result<Command> {
+            let (mut command, device) = (rig.pinned_on_verbs(cpus, program)?, &rig.device);
+            command.args(["-F", "-d", &device.name]);
+            command.args(device.port.iter().flat_map(|port| ["-i", port]));
+            command.args(device.gid.iter().flat_map(|gid| ["-x", gid]));
+            command.args(arguments.split(' '));
+            Ok(command)
+        };
+        pair::result_row(&pair::run(side(Cpus::Server)?, side(Cpus::Client)?)?.client)
+    }
+}
+
+impl Ucx {
+    fn measure(self, rig: &Rig) -> Result<Sample> {
+        const PERCENTILE: usize = 1;
+        const OVERALL_RATE: usize = 7;
+        let run = |test: &str, size: u32, per_second: f64, percentile: u8| {
+            let count = iterations(rig, per_second);
+            let warm_up = count / 4;
+            let line = format!("-f -t {test} -s {size} -n {count} -w {warm_up} -R {percentile}");
+            let side = |cpus| {
+                let mut command = rig.pinned(cpus, "ucx_perftest");
+                command.args(line.split(' '));
+                command.env("UCX_TLS", "posix,cma,self");
+                command
+            };
+            pair::result_row(&pair::run(side(Cpus::Server), side(Cpus::Client))?.client)
+        };
+        let row = match self {
+            Self::Latency => {
+                // One run gives one percentile.
+                let at = |rank| column(&run("tag_lat", 32, NOMINAL_ROUND_TRIPS, rank)?, PERCENTILE);
+                return Ok(latency(at(50)?, at(99)?));
+            }
+            Self::MessageRate => run("ucp_am_bw", 32, NOMINAL_MESSAGES, 50),
+            Self::Bandwidth(size) => run("tag_bw", size, NOMINAL_BYTES / f64::from(size), 50),
+        };
+        column(&row?, OVERALL_RATE).map(rate)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_are_found_among_other_output() {
+        assert_eq!(sample_in("a warning\nfigures 2.5\n").unwrap(), rate(2.5));
+        let timed = sample_in("figures 4 0.2 0.9\n").unwrap();
+        assert_eq!(timed.percentiles, Some([0.2, 0.9]));
+        assert!(sample_in("2.5\n").is_err());
+    }
+}

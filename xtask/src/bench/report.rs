@@ -1,0 +1,117 @@
+//! The figures as text and as JSON.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::outcome::{Measured, Outcome, Sample};
+use super::rig::{Rig, SOFT_DEVICE};
+use super::rows::{Row, Unit, three_digits};
+
+pub fn method(rig: &Rig, repeats: u16) -> String {
+    let name = &rig.device.name;
+    let caveat = if name == SOFT_DEVICE || name.starts_with("rxe") {
+        " (software: these are not NIC figures)"
+    } else {
+        ""
+    };
+    let milliseconds = rig.time.as_millis();
+    format!(
+        "Device: {name}{caveat}. Machine: {}.\n\
+         The median ratio of {repeats} interleaved repeats of {milliseconds} ms, and that repeat's figures.",
+        machine()
+    )
+}
+
+fn machine() -> String {
+    let text = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let values = |key: &'static str| {
+        let fields = text.lines().filter_map(|line| line.split_once(':'));
+        fields.filter_map(move |(name, value)| (name.trim() == key).then_some(value.trim()))
+    };
+    let model = values("model name")
+        .next()
+        .unwrap_or(std::env::consts::ARCH);
+    let is_virtual = values("flags").any(|flags| flags.contains("hypervisor"));
+    let kind = if is_virtual { "virtual CPUs" } else { "CPUs" };
+    format!("{} {kind}, {model}", values("processor").count())
+}
+
+pub fn heading() -> String {
+    columns("", "ours", "baseline", "ours / baseline (range)", "target")
+}
+
+fn columns(id: &str, ours: &str, baseline: &str, ratio: &str, verdict: &str) -> String {
+    format!("{id:<18}{ours:>12}{baseline:>12}   {ratio:<28}{verdict}")
+}
+
+pub fn lines(row: &Row, outcome: &Outcome) -> String {
+    let measured = match outcome {
+        Outcome::Measured(measured) => measured,
+        Outcome::Skipped(remedy) => return format!("{:<18}skipped: {remedy}", row.id),
+        Outcome::Failed(error) => return format!("{:<18}FAILED: {error}", row.id),
+    };
+    let sides = [measured.median.ours, measured.median.baseline];
+    let [ours, baseline] = sides.map(|side| row.unit.show(side.per_second));
+    let verdict = row.verdict(measured.ratio);
+    let mut lines = columns(row.id, &ours, &baseline, &ratio(measured), &verdict);
+    lines += &format!("\n  {}; against: {}", row.title, row.baseline_title).replace('`', "");
+    if let [Some(ours), Some(baseline)] = sides.map(percentiles) {
+        lines += &format!("\n  {ours}; against: {baseline}");
+    }
+    lines
+}
+
+pub fn ratio(measured: &Measured) -> String {
+    let [least, most] = measured.range.map(three_digits);
+    format!("{} ({least} to {most})", three_digits(measured.ratio))
+}
+
+pub fn percentiles(sample: Sample) -> Option<String> {
+    let [p50, p99] = (sample.percentiles?).map(|seconds| Unit::Microseconds.show(seconds.recip()));
+    Some(format!("p50 {p50}, p99 {p99}"))
+}
+
+pub fn json(device: &str, results: &[(&Row, Outcome)]) -> Value {
+    let (mut rows, mut unmeasured) = (Vec::new(), Vec::new());
+    for (row, outcome) in results {
+        match outcome {
+            Outcome::Measured(Measured { median, ratio, .. }) => rows.push(json!({
+                "id": row.id,
+                "device": device,
+                "ours": row.unit.value(median.ours.per_second),
+                "baseline": row.unit.value(median.baseline.per_second),
+                "unit": row.unit.to_string(),
+                "ratio": ratio,
+            })),
+            Outcome::Skipped(reason) | Outcome::Failed(reason) => {
+                unmeasured.push(json!({ "id": row.id, "reason": reason }));
+            }
+        }
+    }
+    json!({ "rows": rows, "unmeasured": unmeasured })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::outcome::measured;
+    use crate::bench::rows::named;
+
+    #[test]
+    fn json_holds_measured_rows_and_names_the_others() {
+        let (timed, skipped) = (named("rpc-latency"), named("rpc-rate"));
+        let results = [
+            (timed, Outcome::Measured(measured(timed, &[(5e5, 2e6)]))),
+            (skipped, Outcome::Skipped("install it".into())),
+        ];
+        let expected = json!({
+            "rows": [{
+                "id": "rpc-latency", "device": "soft0",
+                "ours": 2.0, "baseline": 0.5, "unit": "us", "ratio": 4.0,
+            }],
+            "unmeasured": [{ "id": "rpc-rate", "reason": "install it" }],
+        });
+        assert_eq!(json("soft0", &results), expected);
+    }
+}

@@ -1,0 +1,87 @@
+//! Where probes run: the device, and a CPU for each side.
+
+use std::env;
+use std::ffi::OsStr;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use super::programs::Programs;
+use crate::soft;
+
+pub const SOFT_DEVICE: &str = "soft0";
+
+pub struct Rig {
+    pub programs: Programs,
+    pub device: Device,
+    /// Of one measurement.
+    pub time: Duration,
+    cpus: [usize; 2],
+}
+
+/// The parts of `RDMA_DEVICE`.
+pub struct Device {
+    pub name: String,
+    pub port: Option<String>,
+    pub gid: Option<String>,
+    whole: String,
+}
+
+#[derive(Clone, Copy)]
+pub enum Cpus {
+    Client,
+    Server,
+    Both,
+}
+
+impl Rig {
+    pub fn new(programs: Programs, time: Duration) -> Result<Self> {
+        let allowed = sched_getaffinity(None)?;
+        let cpus: Vec<usize> = (0..CpuSet::MAX_CPU)
+            .filter(|&cpu| allowed.is_set(cpu))
+            .collect();
+        ensure!(cpus.len() >= 2, "two polling processes need two CPUs");
+        let named = env::var("RDMA_DEVICE").ok().filter(|name| !name.is_empty());
+        let whole = named.unwrap_or_else(|| SOFT_DEVICE.into());
+        let mut parts = whole.split(':').map(String::from);
+        Ok(Self {
+            programs,
+            device: Device {
+                name: parts.next().unwrap_or_default(),
+                port: parts.next(),
+                gid: parts.next(),
+                whole: whole.clone(),
+            },
+            time,
+            cpus: [cpus[0], cpus[1]],
+        })
+    }
+
+    /// A command for a program that has the software device built in, or needs no device.
+    pub fn pinned(&self, cpus: Cpus, program: impl AsRef<OsStr>) -> Command {
+        self.pin(Command::new("taskset"), cpus, program)
+    }
+
+    /// A command for a program that links to libibverbs.
+    pub fn pinned_on_verbs(&self, cpus: Cpus, program: impl AsRef<OsStr>) -> Result<Command> {
+        if self.device.name != SOFT_DEVICE {
+            return Ok(self.pinned(cpus, program));
+        }
+        let taskset = soft::preloaded(self.programs.soft_library()?, "taskset")?;
+        Ok(self.pin(taskset, cpus, program))
+    }
+
+    pub fn pin(&self, mut taskset: Command, cpus: Cpus, program: impl AsRef<OsStr>) -> Command {
+        let [client, server] = self.cpus;
+        let list = match cpus {
+            Cpus::Client => client.to_string(),
+            Cpus::Server => server.to_string(),
+            Cpus::Both => format!("{client},{server}"),
+        };
+        taskset.args(["-c", &list]).arg(program);
+        taskset.env("RDMA_DEVICE", &self.device.whole);
+        taskset
+    }
+}

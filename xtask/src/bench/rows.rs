@@ -1,0 +1,273 @@
+//! What is compared with what, and the ratio that it should reach.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+
+use super::probe::{Perftest, Probe, Ucx};
+
+const MIB: u32 = 1 << 20;
+
+pub struct Row {
+    pub id: &'static str,
+    pub title: &'static str,
+    pub baseline_title: &'static str,
+    pub unit: Unit,
+    pub ours: Probe,
+    /// The fastest counts.
+    pub baselines: &'static [Probe],
+    /// Of ours over the baseline: the most for a time, the least for a rate.
+    pub target: Option<f64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unit {
+    Microseconds,
+    PerSecond(&'static str),
+    /// With operations of this size.
+    BytesPerSecond(u32),
+}
+
+const CALLS: Unit = Unit::PerSecond("calls/s");
+const OPERATIONS: Unit = Unit::PerSecond("ops/s");
+
+static ROWS: &[Row] = &[
+    Row {
+        id: "verbs-rate",
+        title: "Safe post and poll, 32 B sends",
+        baseline_title: "The same loop in C",
+        unit: Unit::PerSecond("messages/s"),
+        ours: Probe::Pair("verbs-safe"),
+        baselines: &[Probe::InC("verbs-c")],
+        target: Some(0.95),
+    },
+    Row {
+        id: "pool-fixed",
+        title: "Take and return a buffer",
+        baseline_title: "`ArrayQueue` and an `Arc` clone",
+        unit: OPERATIONS,
+        ours: Probe::Alone("pool-fixed"),
+        baselines: &[Probe::Alone("queue-fixed")],
+        target: Some(3.0),
+    },
+    Row {
+        id: "pool-threads",
+        title: "The same on two threads",
+        baseline_title: "`ArrayQueue` and an `Arc` clone",
+        unit: OPERATIONS,
+        ours: Probe::Alone("pool-threads"),
+        baselines: &[Probe::Alone("queue-threads")],
+        target: Some(15.0),
+    },
+    Row {
+        id: "rpc-latency",
+        title: "32 B echo, round trip",
+        baseline_title: "Raw send and receive",
+        unit: Unit::Microseconds,
+        ours: Probe::Pair("rpc-latency"),
+        baselines: &[Probe::Pair("raw-latency")],
+        target: Some(1.3),
+    },
+    Row {
+        id: "rpc-rate",
+        title: "32 B echo, 64 in flight",
+        baseline_title: "UCX `ucp_am_bw`, one way",
+        unit: CALLS,
+        ours: Probe::Pair("rpc-rate"),
+        baselines: &[Probe::Ucx(Ucx::MessageRate)],
+        target: Some(1.5),
+    },
+    Row {
+        id: "rpc-rate-raw",
+        title: "32 B echo, 64 in flight",
+        baseline_title: "Raw send and receive",
+        unit: CALLS,
+        ours: Probe::Pair("rpc-rate"),
+        baselines: &[Probe::Pair("raw-rate")],
+        target: None,
+    },
+    Row {
+        id: "rpc-idle-sessions",
+        title: "The same beside 999 idle sessions",
+        baseline_title: "With no idle session",
+        unit: CALLS,
+        ours: Probe::Pair("rpc-crowded"),
+        baselines: &[Probe::Pair("rpc-rate")],
+        target: Some(0.9),
+    },
+    Row {
+        id: "rpc-bulk",
+        title: "1 MiB requests, 4 in flight",
+        baseline_title: "`ib_read_bw`",
+        unit: Unit::BytesPerSecond(MIB),
+        ours: Probe::Pair("rpc-bulk"),
+        baselines: &[Probe::Perftest(Perftest::Bandwidth("ib_read_bw", MIB))],
+        target: Some(0.9),
+    },
+    Row {
+        id: "rpc-bulk-raw",
+        title: "1 MiB requests, 4 in flight",
+        baseline_title: "Raw READs",
+        unit: Unit::BytesPerSecond(MIB),
+        ours: Probe::Pair("rpc-bulk"),
+        baselines: &[Probe::Pair("raw-bulk")],
+        target: None,
+    },
+    Row {
+        id: "rpc-peers",
+        title: "32 B echo, 32 in flight",
+        baseline_title: "The faster of `rrppcc` and `ruapc`",
+        unit: CALLS,
+        ours: Probe::Pair("rpc-rate-32"),
+        baselines: &[Probe::Peer("rrppcc", "echo"), Probe::Peer("ruapc", "echo")],
+        target: Some(5.0),
+    },
+    Row {
+        id: "soft-latency",
+        title: "`ib_send_lat`, 32 B, one way",
+        baseline_title: "UCX `tag_lat`",
+        unit: Unit::Microseconds,
+        ours: Probe::Perftest(Perftest::Latency),
+        baselines: &[Probe::Ucx(Ucx::Latency)],
+        target: Some(1.25),
+    },
+    Row {
+        id: "soft-bandwidth",
+        title: "`ib_write_bw`, 1 MiB",
+        baseline_title: "UCX `tag_bw`",
+        unit: Unit::BytesPerSecond(MIB),
+        ours: Probe::Perftest(Perftest::Bandwidth("ib_write_bw", MIB)),
+        baselines: &[Probe::Ucx(Ucx::Bandwidth(MIB))],
+        target: Some(1.0),
+    },
+];
+
+/// The rows that `names` stand for, or all. On rxe, only those against a peer crate are on offer.
+pub fn select(names: &[String], rxe: bool) -> Result<Vec<&'static Row>> {
+    let offered = ROWS.iter().filter(|row| !rxe || row.peers().count() > 0);
+    for name in names {
+        let ids: Vec<&str> = offered.clone().map(|row| row.id).collect();
+        ensure!(
+            offered.clone().any(|row| row.answers_to(name)),
+            "there is no row {name}; the rows are {}",
+            ids.join(", ")
+        );
+    }
+    let chosen = |row: &&Row| names.is_empty() || names.iter().any(|name| row.answers_to(name));
+    Ok(offered.filter(chosen).collect())
+}
+
+impl Row {
+    fn answers_to(&self, name: &str) -> bool {
+        self.id == name || self.id.split('-').next() == Some(name)
+    }
+
+    pub fn probes(&self) -> impl Iterator<Item = &Probe> {
+        std::iter::once(&self.ours).chain(self.baselines)
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = &'static str> {
+        self.probes().filter_map(|probe| match probe {
+            Probe::Peer(name, _) => Some(*name),
+            _ => None,
+        })
+    }
+
+    /// How many times faster than the baseline a ratio is.
+    pub fn speed_up(&self, ratio: f64) -> f64 {
+        match self.unit {
+            Unit::Microseconds => ratio.recip(),
+            _ => ratio,
+        }
+    }
+
+    /// The target, and whether `ratio` meets it.
+    pub fn verdict(&self, ratio: f64) -> String {
+        let Some(target) = self.target else {
+            return String::new();
+        };
+        let sign = if self.unit == Unit::Microseconds {
+            '≤'
+        } else {
+            '≥'
+        };
+        let word = if self.is_met_by(ratio) {
+            "met"
+        } else {
+            "missed"
+        };
+        format!("{sign} {target}, {word}")
+    }
+
+    pub fn is_met_by(&self, ratio: f64) -> bool {
+        (self.target).is_none_or(|target| self.speed_up(ratio) >= self.speed_up(target))
+    }
+}
+
+impl Unit {
+    pub fn value(self, per_second: f64) -> f64 {
+        match self {
+            Self::Microseconds => 1e6 / per_second,
+            Self::PerSecond(_) => per_second,
+            Self::BytesPerSecond(size) => per_second * f64::from(size),
+        }
+    }
+
+    /// The value, scaled for reading.
+    pub fn show(self, per_second: f64) -> String {
+        let value = self.value(per_second);
+        let (value, unit) = match self {
+            Self::Microseconds if value >= 1e3 => (value / 1e3, "ms"),
+            Self::Microseconds => (value, "µs"),
+            Self::PerSecond(_) if value >= 1e6 => (value / 1e6, "M/s"),
+            Self::PerSecond(_) => (value / 1e3, "k/s"),
+            Self::BytesPerSecond(_) => (value / f64::from(1 << 30), "GiB/s"),
+        };
+        format!("{} {unit}", three_digits(value))
+    }
+}
+
+impl fmt::Display for Unit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Microseconds => "us",
+            Self::PerSecond(name) => name,
+            Self::BytesPerSecond(_) => "bytes/s",
+        })
+    }
+}
+
+pub fn three_digits(value: f64) -> String {
+    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 4.0) as usize;
+    format!("{value:.decimals$}")
+}
+
+#[cfg(test)]
+pub fn named(id: &str) -> &'static Row {
+    select(&[id.into()], false).unwrap()[0]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_an_id_or_a_layer() {
+        let ids = |name: &str| -> Result<Vec<&str>> {
+            let rows = select(&[name.into()], false)?;
+            Ok(rows.iter().map(|row| row.id).collect())
+        };
+        assert_eq!(ids("rpc-rate").unwrap(), ["rpc-rate"]);
+        assert_eq!(ids("soft").unwrap(), ["soft-latency", "soft-bandwidth"]);
+        let error = ids("rpc-r").unwrap_err().to_string();
+        assert!(error.contains("the rows are verbs-rate, "), "{error}");
+    }
+
+    #[test]
+    fn a_time_must_be_below_its_target_and_a_rate_above() {
+        assert_eq!(named("rpc-latency").verdict(1.2), "≤ 1.3, met");
+        assert_eq!(named("rpc-latency").verdict(1.4), "≤ 1.3, missed");
+        assert_eq!(named("rpc-rate").verdict(1.4), "≥ 1.5, missed");
+        assert_eq!(named("rpc-rate").verdict(1.5), "≥ 1.5, met");
+    }
+}
