@@ -50,7 +50,7 @@ pub use error::{Error, NoDevice, Refused, Result};
 pub use events::{Event, EventKind, EventSubject};
 pub use grant::{Grant, RemoteRegion, Revocation, Rights};
 pub use memory::{
-    Block, Buffer, DeviceBuffer, Frozen, Home, Memory, MemoryOptions, registered_bytes,
+    Arena, Block, Buffer, DeviceBuffer, Frozen, Home, Memory, MemoryOptions, registered_bytes,
 };
 pub use queue::{
     AddressHandle, Attributes, Batch, Completion, CompletionChannel, CompletionQueue,

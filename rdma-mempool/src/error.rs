@@ -1,26 +1,47 @@
-//! Why a pool could not give a buffer.
+//! Why a pool or an allocator could not give a buffer.
 
 use std::io;
 
-/// A failure of a [`Pool`](crate::Pool). The pool stays usable after each.
+/// A failure of a pool or an allocator, which stays usable after each.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Every buffer is in use.
-    #[error("all {max_buffers} buffers of the pool are in use; drop one or use a larger pool")]
+    /// There is no room until a buffer is returned, or others are already waiting for it.
+    #[error(
+        "the pool's memory is in use, and its budget holds at most {max_buffers} buffers of this \
+         size; drop a buffer, wait for one, or raise the budget"
+    )]
     Exhausted {
-        /// The pool's limit.
+        /// How many buffers of the size asked for fit in the whole budget.
         max_buffers: usize,
     },
-    /// The pool's settings were refused, or it could not register more memory.
+    /// The request would not fit even if nothing else were allocated.
+    #[error(
+        "cannot allocate {requested} bytes from a budget of {budget}; ask for less or raise the \
+         budget"
+    )]
+    TooLarge {
+        /// The bytes asked for.
+        requested: usize,
+        /// The allocator's limit in bytes.
+        budget: usize,
+    },
+    /// A setting was refused, or more memory could not be registered.
     #[error(transparent)]
     Core(#[from] rdma_core::Error),
+}
+
+impl Error {
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        rdma_core::Error::InvalidInput(message.into()).into()
+    }
 }
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Exhausted { .. } => Self::new(io::ErrorKind::WouldBlock, error),
+            Error::TooLarge { .. } => Self::new(io::ErrorKind::OutOfMemory, error),
             Error::Core(error) => error.into(),
         }
     }

@@ -1,8 +1,8 @@
-//! Pools of registered memory.
+//! Registered memory that is fast, bounded and safe to lend.
 //!
-//! Registering memory is slow, so a [`Pool`] registers a few regions and lends equal parts of them
-//! as [`Buffer`](rdma_core::Buffer)s. Dropping a buffer returns it, from any thread. No peer can
-//! reach a pool's memory, except through a grant on one buffer.
+//! Registering memory is slow, so a [`Pool`] (one size) or an [`Allocator`] (any size) registers a
+//! few regions and lends parts of them as [`Buffer`](rdma_core::Buffer)s. Dropping a buffer returns
+//! it, from any thread. No peer can reach that memory, except through a grant on one buffer.
 //!
 //! ```
 //! use rdma_core::{Device, ProtectionDomain};
@@ -18,11 +18,19 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod biased;
-mod depot;
+mod allocator;
+mod backing;
 mod error;
+mod heap;
+mod lending;
 mod pool;
-mod thread_cache;
+mod request;
+mod statistics;
 
+pub use allocator::{Allocator, AllocatorBuilder};
+pub use backing::{Backing, Pages};
 pub use error::Error;
+pub use lending::Allocation;
 pub use pool::Pool;
+pub use request::Request;
+pub use statistics::Statistics;

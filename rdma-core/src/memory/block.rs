@@ -17,8 +17,8 @@ use crate::{Buffer, Error, ProtectionDomain, Refused, Result};
 
 /// Where the blocks of one region go when their [`Buffer`]s are dropped.
 ///
-/// This is how a pool mints buffers with no `unsafe`: it [carves](Block::carve) a region, stores
-/// the blocks, and turns them into buffers on demand.
+/// This is how a pool mints buffers with no `unsafe`: it [carves](Block::carve) a region or
+/// divides an [`Arena`](crate::Arena), stores the blocks, and turns them into buffers on demand.
 pub trait Home: Any + Send + Sync {
     /// Receives a block on the thread that dropped its buffer. [`Block::home`] gives `Self`.
     ///
@@ -96,7 +96,7 @@ impl Block {
         Region::register(domain, owner, options, Homeless).map(Self::whole)
     }
 
-    /// The value given to [`carve`](Self::carve), if it is an `H`.
+    /// The home that its region was given, if it is an `H`.
     #[inline]
     pub fn home<H: Home>(&self) -> Option<&H> {
         self.region.home()
@@ -108,20 +108,27 @@ impl Block {
         self.size
     }
 
+    /// Where it lies in the address space.
+    #[inline]
+    pub fn addresses(&self) -> Range<usize> {
+        self.start.addr().get()..self.start.addr().get() + self.size
+    }
+
     /// Divides it at `middle`, or at its end. A pool gets the whole back once both parts are gone.
     pub(super) fn split(self, middle: usize) -> (Self, Self) {
         let (start, size, middle) = (self.start, self.size, middle.min(self.size));
         let whole = match self.home::<Homeless>() {
             Some(_) => self,
-            None => Self {
-                region: Arc::new(Region::new(
-                    self.keys().clone(),
-                    Buffer::from(self),
-                    Homeless,
-                )),
-                start,
-                size,
-            },
+            None => {
+                let other_keys = self.region.other_keys.clone();
+                let mut region = Region::new(self.keys().clone(), Buffer::from(self), Homeless);
+                region.other_keys = other_keys;
+                Self {
+                    region: Arc::new(region),
+                    start,
+                    size,
+                }
+            }
         };
         // SAFETY: the parts are disjoint and within the whole, which is not used again.
         unsafe { (whole.part(0..middle), whole.part(middle..size)) }
@@ -156,12 +163,27 @@ impl Block {
         &self.region.keys
     }
 
+    /// Its keys in `domain`, if it is registered there.
+    #[inline]
+    pub(super) fn keys_in(&self, domain: &ProtectionDomain) -> Option<&Keys> {
+        if self.region.keys.domain == *domain {
+            return Some(&self.region.keys);
+        }
+        std::hint::cold_path();
+        let mut others = self.region.other_keys.iter();
+        others.find(|keys| keys.domain == *domain)
+    }
+
+    pub(super) fn shares_region_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.region, &other.region)
+    }
+
     #[inline]
     pub(super) fn go_home(self) {
         (self.region.take_back)(self);
     }
 
-    fn whole((region, bytes): (Region, NonNull<[u8]>)) -> Self {
+    pub(super) fn whole((region, bytes): (Region, NonNull<[u8]>)) -> Self {
         Self {
             region: Arc::new(region),
             start: bytes.cast(),
@@ -171,7 +193,7 @@ impl Block {
 
     /// # Safety
     /// The range must lie within this block, and have no other user.
-    unsafe fn part(&self, range: Range<usize>) -> Self {
+    pub(super) unsafe fn part(&self, range: Range<usize>) -> Self {
         Self {
             region: self.region.clone(),
             // SAFETY: the caller keeps the range in bounds.

@@ -130,7 +130,13 @@ impl Buffer {
         self.block.size()
     }
 
-    /// The domain whose queue pairs can use it.
+    /// Whether the queue pairs of `domain` can use it.
+    #[inline]
+    pub fn is_registered_in(&self, domain: &ProtectionDomain) -> bool {
+        self.keys_in(domain).is_some()
+    }
+
+    /// The domain whose queue pairs can use it; the first, if there are several.
     #[inline]
     pub fn domain(&self) -> &ProtectionDomain {
         &self.keys().domain
@@ -201,6 +207,11 @@ impl Buffer {
     #[inline]
     pub(super) fn keys(&self) -> &Keys {
         self.block.keys()
+    }
+
+    #[inline]
+    pub(super) fn keys_in(&self, domain: &ProtectionDomain) -> Option<&Keys> {
+        self.block.keys_in(domain)
     }
 
     /// The length is cut to the block's size.

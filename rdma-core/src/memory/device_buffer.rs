@@ -29,7 +29,8 @@ struct DeviceRegion {
     keys: Keys,
     /// What requests call the region's first byte.
     address: u64,
-    backing: Registered<Backing>,
+    backing: Arc<Registered<Backing>>,
+    _guards: Option<(Arc<Self>, Box<dyn Any + Send + Sync>)>,
 }
 
 enum Backing {
@@ -164,6 +165,32 @@ impl DeviceBuffer {
         })
     }
 
+    /// Attaches `guard`, which is dropped after the result and every share made from it. That is
+    /// how an allocator learns that no request or grant uses a part any more.
+    pub fn guarded_by(self, guard: impl Any + Send + Sync) -> Self {
+        let region = DeviceRegion {
+            keys: self.region.keys.clone(),
+            address: self.region.address,
+            backing: self.region.backing.clone(),
+            _guards: Some((self.region, Box::new(guard))),
+        };
+        Self {
+            region: Arc::new(region),
+            range: self.range,
+        }
+    }
+
+    /// What requests call its first byte: a pointer's value for a raw range, an offset for a
+    /// dma-buf or the RDMA device's memory.
+    pub fn address(&self) -> u64 {
+        self.region.address + self.range.start as u64
+    }
+
+    /// The domain whose queue pairs can use it.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.region.keys.domain
+    }
+
     /// Copies into memory made by [`on_device`](Self::on_device). Some devices take only offsets
     /// and lengths that are multiples of 4.
     #[doc(alias = "ibv_memcpy_to_dm")]
@@ -202,10 +229,6 @@ impl DeviceBuffer {
         &self.region.keys
     }
 
-    pub(super) fn address(&self) -> u64 {
-        self.region.address + self.range.start as u64
-    }
-
     /// Registers exactly these bytes once more, and tells what requests call the first.
     ///
     /// # Safety
@@ -235,7 +258,8 @@ impl DeviceBuffer {
         let region = DeviceRegion {
             keys: registration.keys().clone(),
             address,
-            backing: Registered::new(registration, backing),
+            backing: Arc::new(Registered::new(registration, backing)),
+            _guards: None,
         };
         Ok(Self {
             region: Arc::new(region),

@@ -1,13 +1,17 @@
 //! Registered memory, and who owns each part of it.
 
+mod arena;
 mod block;
 mod buffer;
 mod device_buffer;
 mod frozen;
+mod interop;
+mod occupancy;
 mod operand;
 mod region;
 mod registration;
 
+pub use arena::Arena;
 pub use block::{Block, Home};
 pub use buffer::Buffer;
 pub use device_buffer::DeviceBuffer;

@@ -65,6 +65,21 @@ impl Memory {
         }
     }
 
+    /// The bytes that a send or a grant of it covers.
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Buffer(buffer) => buffer.len(),
+            Self::Frozen(frozen) => frozen.len(),
+            Self::Device(buffer) => buffer.len(),
+            Self::List(pieces) => pieces.iter().map(Self::len).fold(0, usize::saturating_add),
+        }
+    }
+
+    /// Whether a send or a grant of it covers nothing.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// Checks it for a request of `domain`, and writes its pieces that are not empty to `ranges`.
     /// The caller must refuse a total that does not fit in 32 bits.
     #[inline(always)]
@@ -98,9 +113,10 @@ impl Memory {
             capacity,
             on_host: Some(start),
         };
-        let segment = match self {
+        let foreign = || invalid!("the memory belongs to another protection domain");
+        Ok(match self {
             Self::Buffer(buffer) => on_host(
-                buffer.keys(),
+                buffer.keys_in(domain).ok_or_else(foreign)?,
                 buffer.start(),
                 buffer.len(),
                 Some(buffer.capacity()),
@@ -108,12 +124,13 @@ impl Memory {
             Self::Frozen(frozen) => {
                 let (buffer, range) = frozen.parts();
                 on_host(
-                    buffer.keys(),
+                    buffer.keys_in(domain).ok_or_else(foreign)?,
                     buffer.start().wrapping_add(range.start),
                     range.len(),
                     None,
                 )
             }
+            Self::Device(buffer) if buffer.keys().domain != *domain => return Err(foreign()),
             Self::Device(buffer) => Segment {
                 keys: buffer.keys(),
                 address: buffer.address(),
@@ -126,11 +143,7 @@ impl Memory {
                     "a list can be neither granted nor put in another list"
                 ));
             }
-        };
-        if segment.keys.domain != *domain {
-            return Err(invalid!("the memory belongs to another protection domain"));
-        }
-        Ok(segment)
+        })
     }
 
     /// Sets the buffers' lengths for the `bytes` that the device wrote, and gives what is left over.

@@ -14,10 +14,13 @@ type Anything = Box<dyn Any + Send + Sync>;
 /// Shared by the blocks that it is divided into.
 pub(super) struct Region {
     pub(super) keys: Keys,
+    /// For the domains after the first.
+    pub(super) other_keys: Vec<Keys>,
     pub(super) take_back: fn(Block),
     home_type: TypeId,
     home: Anything,
-    /// A `Registered<Lender<_>>`, or the buffer that was split.
+    /// A `Registered<Lender<_>>`, inside one more `Registered` for each further domain; or the
+    /// buffer that was split.
     backing: Anything,
 }
 
@@ -82,10 +85,30 @@ impl Region {
         }
     }
 
+    /// Registers the region in one more domain.
+    ///
+    /// # Safety
+    /// `bytes` must be what [`register`](Self::register) gave with it.
+    pub(super) unsafe fn register_also(
+        mut self,
+        domain: &ProtectionDomain,
+        bytes: NonNull<[u8]>,
+        options: MemoryOptions,
+    ) -> Result<Self> {
+        let access = options.local_access(domain)?;
+        // SAFETY: `Registered` keeps the backing, and so the bytes, until the device has let go.
+        let registration =
+            unsafe { Registration::of_range(domain, bytes.as_ptr().cast(), bytes.len(), access) }?;
+        self.other_keys.push(registration.keys().clone());
+        self.backing = Box::new(Registered::new(registration, self.backing));
+        Ok(self)
+    }
+
     /// `backing` must keep the memory behind `keys` registered.
     pub(super) fn new<H: Home>(keys: Keys, backing: impl Any + Send + Sync, home: H) -> Self {
         Self {
             keys,
+            other_keys: Vec::new(),
             take_back: H::take_back,
             home_type: TypeId::of::<H>(),
             home: Box::new(home),

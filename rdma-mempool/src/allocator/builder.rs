@@ -1,0 +1,92 @@
+//! An allocator's settings.
+
+use std::sync::Arc;
+
+use rdma_core::ProtectionDomain;
+use rustix::process::{Resource, getrlimit};
+
+use super::Allocator;
+use super::home::Link;
+use super::regions::Regions;
+use crate::backing::Source;
+use crate::heap::{PAGE, Rounding};
+use crate::lending::Lender;
+use crate::lending::thread_cache::CacheId;
+use crate::{Backing, Error};
+
+const MAX_DEFAULT_BUDGET: usize = 1 << 30;
+
+/// The settings of an [`Allocator`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct AllocatorBuilder {
+    domain: ProtectionDomain,
+    budget: Option<usize>,
+    backing: Backing,
+}
+
+impl AllocatorBuilder {
+    pub(super) fn new(domain: &ProtectionDomain) -> Self {
+        Self {
+            domain: domain.clone(),
+            budget: None,
+            backing: Backing::default(),
+        }
+    }
+
+    /// The most bytes that it registers, rounded down to a multiple of 4 KiB.
+    ///
+    /// The default takes half of the locked-memory limit, and is at most 1 GiB. The other half is
+    /// left for queues, and for grants on devices that have no memory windows.
+    pub fn budget(self, bytes: usize) -> Self {
+        Self {
+            budget: Some(bytes),
+            ..self
+        }
+    }
+
+    /// How its memory is mapped and registered.
+    pub fn backing(self, backing: Backing) -> Self {
+        Self { backing, ..self }
+    }
+
+    /// Creates the allocator. It registers nothing until it is used.
+    pub fn build(self) -> Result<Allocator, Error> {
+        let source = Source::new(&self.domain, self.backing);
+        let budget = self.budget.unwrap_or_else(|| default_budget(&source));
+        let (rounding, caches) = (Rounding::for_budget(budget)?, CacheId::new());
+        let lender = Arc::new_cyclic(|lender| {
+            let lender = lender.clone();
+            Lender::new(Regions::new(
+                source,
+                rounding.clone(),
+                Link { caches, lender },
+            ))
+        });
+        Ok(Allocator {
+            caches,
+            lender,
+            rounding,
+            domain: self.domain,
+        })
+    }
+
+    /// Creates an allocator of the caller's own memory, such as a `Vec` or a shared mapping.
+    ///
+    /// All of it is registered now, and its whole pages are the budget. It is dropped once the
+    /// allocator and its buffers are gone.
+    pub fn build_in(self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Allocator, Error> {
+        let mut allocator = self.budget(PAGE).build()?;
+        allocator.rounding = allocator
+            .lender
+            .with_stock(|regions| regions.adopt(memory))?;
+        Ok(allocator)
+    }
+}
+
+fn default_budget(source: &Source) -> usize {
+    let limit = getrlimit(Resource::Memlock).current;
+    let limit = limit.and_then(|limit| usize::try_from(limit).ok());
+    let share = limit.unwrap_or(usize::MAX) / 2 / source.registrations_per_region();
+    share.clamp(PAGE, MAX_DEFAULT_BUDGET)
+}

@@ -1,0 +1,172 @@
+//! The allocator of buffers of any size.
+
+mod builder;
+mod home;
+mod regions;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdma_core::{Block, Buffer, ProtectionDomain};
+
+pub use builder::AllocatorBuilder;
+use regions::Regions;
+
+use crate::heap::{PAGE, Rounding, class_of};
+use crate::lending::Lender;
+use crate::lending::thread_cache::CacheId;
+use crate::{Allocation, Error, Request, Statistics};
+
+/// The most that a thread takes for its cache beyond what it asked for.
+const REFILL_BYTES: usize = 32 << 10;
+
+/// Registered buffers of any size and alignment, within a budget. Clones share it.
+///
+/// A buffer starts empty, unless it was asked for [zeroed](Request::zeroed), and its capacity may
+/// be larger than requested. Dropping it returns it, from any thread. Memory is registered as it is
+/// first needed.
+///
+/// ```
+/// use rdma_core::{Device, ProtectionDomain};
+/// use rdma_mempool::{Allocator, Error};
+///
+/// let domain = ProtectionDomain::new(&Device::open_default()?)?;
+/// let allocator = Allocator::builder(&domain).budget(1 << 20).build()?;
+/// let mut buffer = allocator.try_allocate(1000)?;
+/// buffer.extend_from_slice(b"hello")?;
+/// assert!(matches!(allocator.try_allocate(1 << 20), Err(Error::Exhausted { .. })));
+/// drop(buffer);
+/// assert_eq!(allocator.try_allocate(1 << 20)?.capacity(), 1 << 20);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Allocator {
+    caches: CacheId,
+    lender: Arc<Lender<Regions>>,
+    rounding: Rounding,
+    domain: ProtectionDomain,
+}
+
+impl Allocator {
+    /// Creates an allocator with the default [budget](AllocatorBuilder::budget) and backing.
+    pub fn new(domain: &ProtectionDomain) -> Result<Self, Error> {
+        Self::builder(domain).build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder(domain: &ProtectionDomain) -> AllocatorBuilder {
+        AllocatorBuilder::new(domain)
+    }
+
+    /// Allocates without waiting. It does not overtake those who wait.
+    #[inline]
+    pub fn try_allocate(&self, request: impl Into<Request>) -> Result<Buffer, Error> {
+        let request = request.into();
+        match self.take_cached(request) {
+            Some(block) => finish(block, request),
+            None => self.take_from_heap(request),
+        }
+    }
+
+    /// Allocates, waiting in line for as long as there is no room.
+    ///
+    /// It also waits at the locked-memory limit, for as long as any of its buffers is in use.
+    #[inline]
+    pub fn allocate(&self, request: impl Into<Request>) -> Allocation {
+        let request = request.into();
+        match self.try_allocate(request) {
+            Ok(buffer) => Allocation::ready(Ok(buffer)),
+            Err(_) => self.join_line(request),
+        }
+    }
+
+    /// Like [`allocate`](Self::allocate), but blocks the thread. After `timeout` it fails as
+    /// [`try_allocate`](Self::try_allocate) would have.
+    pub fn allocate_timeout(
+        &self,
+        request: impl Into<Request>,
+        timeout: Duration,
+    ) -> Result<Buffer, Error> {
+        self.allocate(request).wait(timeout)
+    }
+
+    /// The most bytes that it registers, which is also the largest buffer that it gives.
+    pub fn budget(&self) -> usize {
+        self.rounding.budget()
+    }
+
+    /// The domain that it was built for.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    /// Releases every region that has no buffer in use, and tells how many bytes that was.
+    pub fn trim(&self) -> usize {
+        self.lender.with_whole_stock(Regions::trim)
+    }
+
+    /// Its present figures. This briefly interrupts every thread, so keep it off hot paths.
+    pub fn statistics(&self) -> Statistics {
+        self.lender.inspect(Block::size, |regions, census| {
+            regions.statistics().with(census)
+        })
+    }
+
+    /// A block of a class is aligned to the largest power of two in its size, up to a page.
+    #[inline]
+    fn take_cached(&self, Request { len, align, .. }: Request) -> Option<Block> {
+        let size = match align {
+            ..=Request::MIN_ALIGN => len,
+            ..=PAGE => len.max(1).checked_next_multiple_of(align)?,
+            _ => return None,
+        };
+        self.caches.pop(class_of(size))
+    }
+
+    #[cold]
+    fn take_from_heap(&self, request: Request) -> Result<Buffer, Error> {
+        let shape = self.rounding.shape(request)?;
+        let (shelf, limit) = (
+            class_of(shape.size),
+            home::shelf_limit(&self.rounding, shape.size),
+        );
+        self.caches.prepare(&self.lender, shelf, limit);
+        let block = self.lender.take(shape, |regions| {
+            if shape.align <= PAGE {
+                self.caches.refill(shelf, REFILL_BYTES / shape.size, || {
+                    regions.take_free(shape)
+                });
+            }
+        })?;
+        finish(block, request)
+    }
+
+    #[cold]
+    fn join_line(&self, request: Request) -> Allocation {
+        match self.rounding.shape(request) {
+            Ok(shape) => {
+                Allocation::request(&self.lender, shape, move |block| finish(block, request))
+            }
+            Err(error) => Allocation::ready(Err(error)),
+        }
+    }
+}
+
+#[inline]
+fn finish(block: Block, request: Request) -> Result<Buffer, Error> {
+    let mut buffer = Buffer::from(block);
+    if request.zeroed {
+        buffer.resize(request.len, 0)?;
+    }
+    Ok(buffer)
+}
+
+impl fmt::Debug for Allocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Allocator")
+            .field("device", self.domain.device())
+            .field("budget", &self.budget())
+            .finish()
+    }
+}

@@ -1,0 +1,131 @@
+//! Makes the regions of one pool or allocator, and keeps count of them.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rdma_core::{Arena, Home, MemoryOptions, ProtectionDomain};
+
+use super::mapping::{Mapping, Obtained};
+use super::{Backing, Pages};
+use crate::{Error, Statistics};
+
+pub(crate) struct Source {
+    domains: Vec<ProtectionDomain>,
+    pages: Pages,
+    numa_node: Option<u32>,
+    options: MemoryOptions,
+    totals: Totals,
+}
+
+/// Only the figures of regions are filled in.
+#[derive(Clone, Default)]
+struct Totals(Arc<Mutex<Statistics>>);
+
+/// Memory that counts in the totals until it is freed. So a region that the device will not let go
+/// of, and that is therefore leaked, still counts against the budget.
+struct Counted<T> {
+    memory: T,
+    len: usize,
+    obtained: Obtained,
+    totals: Totals,
+}
+
+impl Source {
+    pub(crate) fn new(domain: &ProtectionDomain, backing: Backing) -> Self {
+        let mut domains = vec![domain.clone()];
+        for other in backing.other_domains {
+            if !domains.contains(&other) {
+                domains.push(other);
+            }
+        }
+        let device_node = domain.device().attributes().numa_node;
+        // Huge pages are faulted in at once, which is what paging on demand is there to avoid.
+        let on_demand = backing.options.contains(MemoryOptions::ON_DEMAND);
+        Self {
+            domains,
+            pages: if on_demand {
+                Pages::Plain
+            } else {
+                backing.pages
+            },
+            numa_node: backing.numa_node.unwrap_or(device_node),
+            options: backing.options,
+            totals: Totals::default(),
+        }
+    }
+
+    pub(crate) fn registrations_per_region(&self) -> usize {
+        self.domains.len()
+    }
+
+    /// Maps and registers `len` zeroed bytes at a multiple of `align`.
+    pub(crate) fn map(&self, len: usize, align: usize, home: impl Home) -> Result<Arena, Error> {
+        let mapping = Mapping::new(len, align, self.pages, self.numa_node)
+            .map_err(|cause| rdma_core::Error::io(format!("map {len} bytes"), cause))?;
+        self.register(mapping.obtained, mapping, home)
+    }
+
+    pub(crate) fn adopt(
+        &self,
+        memory: impl AsMut<[u8]> + Send + 'static,
+        home: impl Home,
+    ) -> Result<Arena, Error> {
+        self.register(Obtained::default(), memory, home)
+    }
+
+    /// The figures of the regions that exist now.
+    pub(crate) fn statistics(&self) -> Statistics {
+        *self.totals.lock()
+    }
+
+    fn register(
+        &self,
+        obtained: Obtained,
+        mut memory: impl AsMut<[u8]> + Send + 'static,
+        home: impl Home,
+    ) -> Result<Arena, Error> {
+        let counted = Counted {
+            len: memory.as_mut().len(),
+            memory,
+            obtained,
+            totals: self.totals.clone(),
+        };
+        counted.apply(usize::saturating_add);
+        Ok(Arena::register(&self.domains, counted, self.options, home)?)
+    }
+}
+
+impl Totals {
+    fn lock(&self) -> MutexGuard<'_, Statistics> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Counted<T> {
+    fn apply(&self, operation: fn(usize, usize) -> usize) {
+        let totals = &mut *self.totals.lock();
+        for (total, amount) in [
+            (&mut totals.regions, 1),
+            (&mut totals.pinned, self.len),
+            (&mut totals.huge_pages, self.obtained.huge),
+            (
+                &mut totals.transparent_huge_pages,
+                self.obtained.transparent_huge,
+            ),
+            (&mut totals.numa_placed, self.obtained.numa_placed),
+        ] {
+            *total = operation(*total, amount);
+        }
+    }
+}
+
+impl<T: AsMut<[u8]>> AsMut<[u8]> for Counted<T> {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.memory.as_mut()
+    }
+}
+
+impl<T> Drop for Counted<T> {
+    fn drop(&mut self) {
+        self.apply(usize::saturating_sub);
+    }
+}

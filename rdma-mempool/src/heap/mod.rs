@@ -1,0 +1,113 @@
+//! Decides which addresses a request gets. It only does arithmetic, and never touches the memory.
+
+mod buddy;
+mod class;
+mod rounding;
+mod slabs;
+
+use std::ops::Range;
+
+use buddy::Buddy;
+pub(crate) use class::{class_of, size_of_class};
+pub(crate) use rounding::{Rounding, Shape};
+use slabs::Slabs;
+
+use crate::Statistics;
+
+/// The unit of the buddy allocator, whatever the system's page size.
+pub(crate) const PAGE: usize = 4096;
+
+/// A small number, which is reused once its region is removed.
+pub(crate) type RegionId = usize;
+
+/// Where a block starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Spot {
+    pub(crate) region: RegionId,
+    pub(crate) address: usize,
+}
+
+pub(crate) struct Heap {
+    buddy: Buddy,
+    slabs: Slabs,
+    taken_bytes: usize,
+    peak_bytes: usize,
+}
+
+impl Heap {
+    pub(crate) fn new(rounding: &Rounding) -> Self {
+        Self {
+            buddy: Buddy::new(),
+            slabs: Slabs::new(rounding.largest_class() / PAGE),
+            taken_bytes: 0,
+            peak_bytes: 0,
+        }
+    }
+
+    /// Adds the whole pages among `addresses`.
+    pub(crate) fn add_region(&mut self, region: RegionId, addresses: &Range<usize>) {
+        self.buddy.add_region(region, whole_pages(addresses));
+        self.slabs.set_region(region, whole_pages(addresses));
+    }
+
+    pub(crate) fn is_idle(&self, region: RegionId) -> bool {
+        self.buddy.is_idle(region)
+    }
+
+    /// The region must be idle.
+    pub(crate) fn remove_region(&mut self, region: RegionId) {
+        self.buddy.remove_region(region);
+        self.slabs.set_region(region, 0..0);
+    }
+
+    pub(crate) fn take(&mut self, Shape { size, align }: Shape) -> Option<Spot> {
+        let spot = if size.is_multiple_of(PAGE) {
+            let page = self.buddy.take(size / PAGE, align.div_ceil(PAGE))?;
+            Spot {
+                region: page.region,
+                address: page.number * PAGE,
+            }
+        } else {
+            self.slabs.take(size, &mut self.buddy)?
+        };
+        self.taken_bytes += size;
+        self.peak_bytes = self.peak_bytes.max(self.taken_bytes);
+        Some(spot)
+    }
+
+    pub(crate) fn put(&mut self, spot: Spot, size: usize) {
+        self.taken_bytes -= size;
+        if size.is_multiple_of(PAGE) {
+            let pages = spot.address / PAGE..(spot.address + size) / PAGE;
+            self.buddy.put(spot.region, pages);
+        } else {
+            self.slabs.put(spot, size, &mut self.buddy);
+        }
+    }
+
+    pub(crate) fn taken_bytes(&self) -> usize {
+        self.taken_bytes
+    }
+
+    /// Adds the heap's figures to those of its regions.
+    pub(crate) fn statistics(&self, regions: Statistics) -> Statistics {
+        let largest_free = self.buddy.longest_run() * PAGE;
+        let free = regions
+            .pinned
+            .min(regions.budget)
+            .saturating_sub(self.taken_bytes);
+        Statistics {
+            in_use: self.taken_bytes,
+            peak: self.peak_bytes,
+            largest_free,
+            fragmentation: free.saturating_sub(largest_free) as f64 / free.max(1) as f64,
+            ..regions
+        }
+    }
+}
+
+/// The numbers of the pages that lie wholly within `addresses`.
+fn whole_pages(addresses: &Range<usize>) -> Range<usize> {
+    let first = addresses.start.div_ceil(PAGE);
+    first..first.max(addresses.end / PAGE)
+}

@@ -1,0 +1,147 @@
+//! The future of a buffer, and blocking on it.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker, ready};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use rdma_core::Buffer;
+
+use super::lender::{Answer, Lender, Stock};
+use super::waiters::Ticket;
+use crate::Error;
+
+/// A buffer that may have to wait for memory. It is a future that needs no runtime.
+///
+/// It takes its place in the line when it is made, and waiters are served strictly in that order.
+/// Dropping it cancels it, and passes on whatever it had been given.
+#[must_use = "dropping it cancels the request"]
+pub struct Allocation<T = Buffer>(Stage<T>);
+
+enum Stage<T> {
+    Ready(Result<T, Error>),
+    /// With the reason why it waits.
+    Waiting(Box<dyn Place<T> + Send + Sync>, Error),
+    Collected,
+}
+
+/// A [`PlaceInLine`] of any stock.
+trait Place<T> {
+    fn collect(&mut self, waker: &Waker) -> Poll<Result<T, Error>>;
+}
+
+struct PlaceInLine<S: Stock, F> {
+    lender: Arc<Lender<S>>,
+    /// `None` once it has been collected.
+    ticket: Option<Ticket>,
+    finish: F,
+}
+
+impl<T> Allocation<T> {
+    #[inline]
+    pub(crate) fn ready(outcome: Result<T, Error>) -> Self {
+        Self(Stage::Ready(outcome))
+    }
+
+    /// Takes an item or joins the line. `finish` turns the item into a buffer, outside the lock.
+    pub(crate) fn request<S>(
+        lender: &Arc<Lender<S>>,
+        request: S::Request,
+        finish: impl Fn(S::Item) -> Result<T, Error> + Send + Sync + 'static,
+    ) -> Self
+    where
+        S: Stock<Request: Send, Item: Send> + Send + 'static,
+    {
+        match lender.take_or_join(request) {
+            Answer::Now(outcome) => Self::ready(outcome.and_then(finish)),
+            Answer::Later(ticket, reason) => {
+                let place = PlaceInLine {
+                    lender: lender.clone(),
+                    ticket: Some(ticket),
+                    finish,
+                };
+                Self(Stage::Waiting(Box::new(place), reason))
+            }
+        }
+    }
+
+    /// Blocks the thread. After `timeout` it fails with the reason why it had to wait.
+    pub(crate) fn wait(mut self, timeout: Duration) -> Result<T, Error> {
+        if let Stage::Waiting(place, _) = &mut self.0 {
+            let started = Instant::now();
+            let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+            loop {
+                if let Poll::Ready(outcome) = place.collect(&waker) {
+                    return outcome;
+                }
+                match timeout.checked_sub(started.elapsed()) {
+                    Some(left) => std::thread::park_timeout(left),
+                    None => break,
+                }
+            }
+        }
+        self.0.into_outcome()
+    }
+}
+
+impl<T> Stage<T> {
+    #[inline]
+    fn into_outcome(self) -> Result<T, Error> {
+        match self {
+            Self::Ready(outcome) => outcome,
+            Self::Waiting(_, reason) => Err(reason),
+            Self::Collected => Err(Error::invalid("the allocation has already completed")),
+        }
+    }
+}
+
+impl<T> Unpin for Allocation<T> {}
+
+impl<T> Future for Allocation<T> {
+    type Output = Result<T, Error>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if let Stage::Waiting(place, _) = &mut self.0 {
+            self.0 = Stage::Ready(ready!(place.collect(context.waker())));
+        }
+        Poll::Ready(std::mem::replace(&mut self.0, Stage::Collected).into_outcome())
+    }
+}
+
+impl<T> fmt::Debug for Allocation<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Allocation")
+            .field("waiting", &matches!(self.0, Stage::Waiting(..)))
+            .finish()
+    }
+}
+
+impl<T, S: Stock, F: Fn(S::Item) -> Result<T, Error>> Place<T> for PlaceInLine<S, F> {
+    fn collect(&mut self, waker: &Waker) -> Poll<Result<T, Error>> {
+        let Some(ticket) = self.ticket else {
+            return Poll::Pending;
+        };
+        let outcome = ready!(self.lender.collect(ticket, waker));
+        self.ticket = None;
+        Poll::Ready(outcome.and_then(&self.finish))
+    }
+}
+
+impl<S: Stock, F> Drop for PlaceInLine<S, F> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.lender.cancel(ticket);
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}

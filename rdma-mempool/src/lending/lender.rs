@@ -1,0 +1,263 @@
+//! Shares a stock of memory between threads, their caches and a fair line of waiters.
+//!
+//! When the stock runs out, memory is *scarce*: every cache is emptied and closed, so that every
+//! return and every request comes here. That is what lets a waiter see each return, and keeps
+//! newcomers from overtaking it, at no cost to the cached path.
+
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
+use std::task::{Poll, Waker};
+
+use super::biased::{self, Owner, Visitor};
+use super::primitives::{AtomicBool, Mutex, MutexGuard, fence};
+use super::waiters::{Ticket, Waiters};
+use crate::Error;
+
+/// How many kinds of item a cache tells apart.
+const SHELVES: usize = 64;
+
+/// Closing the caches takes a system call, so they stay closed until this many requests in a row
+/// have been met.
+const CALM_REQUESTS: u32 = 64;
+
+/// One thread's stacks of free items. A stack's capacity is its limit.
+pub(crate) type Cache<Item> = [Vec<Item>; SHELVES];
+
+/// The memory behind a [`Lender`].
+pub(crate) trait Stock {
+    type Request: Copy;
+    type Item;
+
+    /// Takes from what is free, or else grows.
+    fn take(&mut self, request: Self::Request) -> Result<Self::Item, Error>;
+
+    fn put(&mut self, item: Self::Item);
+
+    /// The error for a request that finds no room.
+    fn exhausted(&self, request: Self::Request) -> Error;
+
+    /// Whether an item may yet come back.
+    fn expects_returns(&self) -> bool;
+}
+
+pub(crate) struct Lender<S: Stock> {
+    /// Changes only under the lock.
+    scarce: AtomicBool,
+    state: Mutex<State<S>>,
+}
+
+struct State<S: Stock> {
+    stock: S,
+    caches: Vec<Visitor<Cache<S::Item>>>,
+    waiters: Waiters<S::Request, Result<S::Item, Error>>,
+    calm_requests: u32,
+}
+
+/// The answer to a request that is willing to wait.
+pub(super) enum Answer<Item> {
+    Now(Result<Item, Error>),
+    /// With the reason why it must wait.
+    Later(Ticket, Error),
+}
+
+/// What a lender holds besides its stock.
+pub(crate) struct Census {
+    pub(crate) cached_bytes: usize,
+    pub(crate) waiting: usize,
+    pub(crate) waits: u64,
+}
+
+impl<S: Stock> Lender<S> {
+    pub(crate) fn new(stock: S) -> Self {
+        Self {
+            scarce: AtomicBool::new(false),
+            state: Mutex::new(State {
+                stock,
+                caches: Vec::new(),
+                waiters: Waiters::new(),
+                calm_requests: 0,
+            }),
+        }
+    }
+
+    /// While it is, nothing may be taken from the stock except through [`take`](Self::take).
+    pub(crate) fn is_scarce(&self) -> bool {
+        self.scarce.load(Ordering::Relaxed)
+    }
+
+    /// Takes an item unless others are waiting, and then lets `refill` take more for a cache.
+    pub(crate) fn take(
+        &self,
+        request: S::Request,
+        refill: impl FnOnce(&mut S),
+    ) -> Result<S::Item, Error> {
+        let mut state = self.lock();
+        let item = self.take_in_turn(&mut state, request)?;
+        refill(&mut state.stock);
+        Ok(item)
+    }
+
+    /// Runs `action`, and offers whatever it has freed to the waiters.
+    pub(crate) fn with_stock<R>(&self, action: impl FnOnce(&mut S) -> R) -> R {
+        let mut state = self.lock();
+        let result = action(&mut state.stock);
+        self.serve(state);
+        result
+    }
+
+    /// Like [`with_stock`](Self::with_stock), once every cache has been emptied into the stock.
+    pub(crate) fn with_whole_stock<R>(&self, action: impl FnOnce(&mut S) -> R) -> R {
+        let mut state = self.lock();
+        state.close_and_empty_caches();
+        self.reopen_unless_scarce(&mut state);
+        let result = action(&mut state.stock);
+        self.serve(state);
+        result
+    }
+
+    /// Must follow a return that reached the stock without the lock.
+    pub(crate) fn announce_return(&self) {
+        // Pairs with the fence in `take_in_turn`: we see the flag, or that thread sees the item.
+        fence(Ordering::SeqCst);
+        if self.is_scarce() {
+            self.serve(self.lock());
+        }
+    }
+
+    /// A cache for the calling thread, if there can be one now.
+    pub(crate) fn new_cache(&self) -> Option<Owner<Cache<S::Item>>> {
+        if self.is_scarce() {
+            return None;
+        }
+        let (owner, visitor) = biased::cell(std::array::from_fn(|_| Vec::new()))?;
+        let state = &mut *self.lock();
+        let finished = state.caches.extract_if(.., |cache| cache.is_alone());
+        empty_into(&mut state.stock, &mut finished.collect::<Vec<_>>());
+        (!self.is_scarce()).then(|| {
+            state.caches.push(visitor);
+            owner
+        })
+    }
+
+    /// Runs `report` while nothing moves between the caches and the stock.
+    pub(crate) fn inspect<R>(
+        &self,
+        size_of: impl Fn(&S::Item) -> usize,
+        report: impl FnOnce(&S, Census) -> R,
+    ) -> R {
+        let mut state = self.lock();
+        let mut census = Census {
+            cached_bytes: 0,
+            waiting: state.waiters.len(),
+            waits: state.waiters.ever_joined(),
+        };
+        Visitor::close_all(&mut state.caches, |cache| {
+            census.cached_bytes += cache.iter().flatten().map(&size_of).sum::<usize>();
+        });
+        let result = report(&state.stock, census);
+        self.reopen_unless_scarce(&mut state);
+        result
+    }
+
+    pub(super) fn take_or_join(&self, request: S::Request) -> Answer<S::Item> {
+        let mut state = self.lock();
+        match self.take_in_turn(&mut state, request) {
+            Err(error) if state.is_worth_waiting(&error) => {
+                Answer::Later(state.waiters.join(request), error)
+            }
+            outcome => Answer::Now(outcome),
+        }
+    }
+
+    pub(super) fn collect(&self, ticket: Ticket, waker: &Waker) -> Poll<Result<S::Item, Error>> {
+        let mut waker = Some(waker.clone());
+        let mut state = self.lock();
+        state.waiters.collect(ticket, &mut waker)
+    }
+
+    /// Leaves the line. Whatever the ticket was given goes to those behind it.
+    pub(super) fn cancel(&self, ticket: Ticket) {
+        let mut state = self.lock();
+        let (outcome, _dropped_outside_the_lock) = state.waiters.leave(ticket);
+        if let Some(Ok(item)) = outcome {
+            state.stock.put(item);
+        }
+        self.serve(state);
+    }
+
+    fn take_in_turn(&self, state: &mut State<S>, request: S::Request) -> Result<S::Item, Error> {
+        if state.waiters.len() > 0 {
+            return Err(state.stock.exhausted(request));
+        }
+        if !self.is_scarce() {
+            if let Ok(item) = state.stock.take(request) {
+                return Ok(item);
+            }
+            self.scarce.store(true, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+            state.close_and_empty_caches();
+        }
+        let outcome = state.stock.take(request);
+        state.calm_requests = outcome.as_ref().map_or(0, |_| state.calm_requests + 1);
+        if state.calm_requests == CALM_REQUESTS {
+            state.calm_requests = 0;
+            self.scarce.store(false, Ordering::Relaxed);
+            self.reopen_unless_scarce(state);
+        }
+        outcome
+    }
+
+    /// Hands items over in order, so a waiter that is slow to collect holds up nobody.
+    fn serve<'a>(&'a self, mut state: MutexGuard<'a, State<S>>) {
+        while let Some(request) = state.waiters.first() {
+            let outcome = state.stock.take(request);
+            if matches!(&outcome, Err(error) if state.is_worth_waiting(error)) {
+                return;
+            }
+            if let Some(waker) = state.waiters.serve_first(outcome) {
+                drop(state);
+                waker.wake();
+                state = self.lock();
+            }
+        }
+    }
+
+    fn reopen_unless_scarce(&self, state: &mut State<S>) {
+        if !self.is_scarce() {
+            state.caches.iter_mut().for_each(Visitor::reopen);
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State<S>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<S: Stock> State<S> {
+    fn close_and_empty_caches(&mut self) {
+        empty_into(&mut self.stock, &mut self.caches);
+    }
+
+    /// At the locked-memory limit, only memory that is already ours can help.
+    fn is_worth_waiting(&self, error: &Error) -> bool {
+        match error {
+            Error::Exhausted { .. } => true,
+            Error::Core(rdma_core::Error::LockedMemory { .. }) => self.stock.expects_returns(),
+            _ => false,
+        }
+    }
+}
+
+impl<S: Stock> Drop for State<S> {
+    /// The caches outlive us in their threads, and must keep no memory.
+    fn drop(&mut self) {
+        self.close_and_empty_caches();
+    }
+}
+
+fn empty_into<S: Stock>(stock: &mut S, caches: &mut [Visitor<Cache<S::Item>>]) {
+    Visitor::close_all(caches, |cache| {
+        let items = cache.iter_mut().flat_map(|shelf| shelf.drain(..));
+        items.for_each(|item| stock.put(item));
+    });
+}

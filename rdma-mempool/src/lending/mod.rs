@@ -1,0 +1,47 @@
+//! What pools and allocators share: thread caches, and the line of those who wait for memory.
+
+mod allocation;
+mod biased;
+mod lender;
+mod primitives;
+pub(crate) mod thread_cache;
+mod waiters;
+
+pub use allocation::Allocation;
+pub(crate) use lender::{Census, Lender, Stock};
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+
+    use super::biased::{Visitor, cell};
+
+    fn add_slowly(counter: &mut u64) {
+        let read = black_box(*counter);
+        std::hint::spin_loop();
+        *counter = read + 1;
+    }
+
+    /// Runs the real fences, which loom can only imitate.
+    #[test]
+    fn owner_and_visitor_never_lose_each_others_updates() {
+        const VISITS: u64 = 2_000;
+        let (mut owner, visitor) = cell(0).expect("the kernel has membarrier");
+        let visiting = std::thread::spawn(move || {
+            let mut visitors = [visitor];
+            for _ in 0..VISITS {
+                Visitor::close_all(&mut visitors, add_slowly);
+                visitors[0].reopen();
+            }
+        });
+        let entries = (0..50_000_000)
+            .take_while(|_| !visiting.is_finished())
+            .filter_map(|_| owner.enter(add_slowly))
+            .count();
+        visiting.join().unwrap();
+        assert_eq!(
+            owner.enter(|counter| *counter),
+            Some(VISITS + entries as u64)
+        );
+    }
+}

@@ -1,0 +1,64 @@
+//! The line of those who wait for memory, and what they have been given but not yet collected.
+
+use std::collections::BTreeMap;
+use std::task::{Poll, Waker};
+
+/// A place in the line. Earlier places have smaller numbers.
+pub(super) type Ticket = u64;
+
+/// Wakers run foreign code when they are woken or dropped, so every one that leaves is returned,
+/// for the caller to deal with outside its lock.
+pub(super) struct Waiters<Request, Outcome> {
+    line: BTreeMap<Ticket, (Request, Option<Waker>)>,
+    served: BTreeMap<Ticket, Outcome>,
+    issued: Ticket,
+}
+
+impl<Request: Copy, Outcome> Waiters<Request, Outcome> {
+    pub(super) fn new() -> Self {
+        Self {
+            line: BTreeMap::new(),
+            served: BTreeMap::new(),
+            issued: 0,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.line.len()
+    }
+
+    pub(super) fn ever_joined(&self) -> u64 {
+        self.issued
+    }
+
+    pub(super) fn first(&self) -> Option<Request> {
+        self.line.first_key_value().map(|(_, waiter)| waiter.0)
+    }
+
+    pub(super) fn join(&mut self, request: Request) -> Ticket {
+        self.issued += 1;
+        self.line.insert(self.issued, (request, None));
+        self.issued
+    }
+
+    pub(super) fn serve_first(&mut self, outcome: Outcome) -> Option<Waker> {
+        let (ticket, (_, waker)) = self.line.pop_first()?;
+        self.served.insert(ticket, outcome);
+        waker
+    }
+
+    /// Gives the outcome, or exchanges `waker` for the one that was waiting for it.
+    pub(super) fn collect(&mut self, ticket: Ticket, waker: &mut Option<Waker>) -> Poll<Outcome> {
+        if let Some((_, stored)) = self.line.get_mut(&ticket) {
+            std::mem::swap(stored, waker);
+        }
+        self.served
+            .remove(&ticket)
+            .map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub(super) fn leave(&mut self, ticket: Ticket) -> (Option<Outcome>, Option<Waker>) {
+        let waker = self.line.remove(&ticket).and_then(|(_, waker)| waker);
+        (self.served.remove(&ticket), waker)
+    }
+}

@@ -1,0 +1,140 @@
+//! The pool of equal buffers.
+
+mod depot;
+mod free_list;
+mod regions;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdma_core::{Block, Buffer, ProtectionDomain};
+
+use depot::{Depot, SHELF};
+use regions::Regions;
+
+use crate::backing::Source;
+use crate::lending::thread_cache::CacheId;
+use crate::{Allocation, Backing, Error, Statistics};
+
+/// The depot is allocated whole, so its size must be sane.
+const MAX_BUFFERS: usize = 1 << 24;
+
+/// Up to a fixed number of registered buffers of one size. Clones share them.
+///
+/// Memory is registered as it is first needed, and released when the pool and its buffers are
+/// gone. Taking and returning on one thread uses no lock and no atomic read-modify-write. Buffers
+/// that an idle or finished thread has cached are reclaimed before the pool counts as exhausted.
+#[derive(Clone)]
+pub struct Pool {
+    caches: CacheId,
+    depot: Arc<Depot>,
+    buffer_size: usize,
+    domain: ProtectionDomain,
+}
+
+impl Pool {
+    /// Creates a pool that never registers more than `max_buffers` buffers.
+    pub fn new(
+        domain: &ProtectionDomain,
+        buffer_size: usize,
+        max_buffers: usize,
+    ) -> Result<Self, Error> {
+        Self::with_backing(domain, buffer_size, max_buffers, Backing::default())
+    }
+
+    /// Like [`new`](Self::new), with a choice of pages, NUMA node and further devices.
+    pub fn with_backing(
+        domain: &ProtectionDomain,
+        buffer_size: usize,
+        max_buffers: usize,
+        backing: Backing,
+    ) -> Result<Self, Error> {
+        if buffer_size == 0 || !(1..=MAX_BUFFERS).contains(&max_buffers) {
+            return Err(Error::invalid(format!(
+                "a pool has 1 to {MAX_BUFFERS} buffers of at least 1 byte, not {max_buffers} of {buffer_size}"
+            )));
+        }
+        let depot = Depot::new(Source::new(domain, backing), buffer_size, max_buffers);
+        Ok(Self {
+            caches: depot.caches,
+            depot,
+            buffer_size,
+            domain: domain.clone(),
+        })
+    }
+
+    /// Takes an empty buffer without waiting. It does not overtake those who wait.
+    #[inline]
+    pub fn try_take(&self) -> Result<Buffer, Error> {
+        match self.caches.pop(SHELF) {
+            Some(block) => Ok(block.into()),
+            None => self.depot.take().map(Buffer::from),
+        }
+    }
+
+    /// Takes an empty buffer, waiting in line for as long as all are in use.
+    #[inline]
+    pub fn take(&self) -> Allocation {
+        match self.try_take() {
+            Ok(buffer) => Allocation::ready(Ok(buffer)),
+            Err(_) => Allocation::request(&self.depot.lender, (), |block| Ok(block.into())),
+        }
+    }
+
+    /// Like [`take`](Self::take), but blocks the thread. After `timeout` it fails as
+    /// [`try_take`](Self::try_take) would have.
+    pub fn take_timeout(&self, timeout: Duration) -> Result<Buffer, Error> {
+        self.take().wait(timeout)
+    }
+
+    /// Registers memory now until the pool has `buffers`, or its limit, so that taking them later
+    /// is quick and cannot meet the locked-memory limit.
+    pub fn reserve(&self, buffers: usize) -> Result<(), Error> {
+        self.depot
+            .lender
+            .with_stock(|regions| regions.reserve(buffers))
+    }
+
+    /// Releases every region that has no buffer in use, and tells how many bytes that was.
+    pub fn trim(&self) -> usize {
+        self.depot.lender.with_whole_stock(Regions::trim)
+    }
+
+    /// Its present figures. This briefly interrupts every thread, so keep it off hot paths.
+    pub fn statistics(&self) -> Statistics {
+        self.depot.lender.inspect(Block::size, |regions, census| {
+            regions.statistics().with(census)
+        })
+    }
+
+    /// The domain that it was made for.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    /// The capacity of each buffer.
+    pub fn buffer_size(&self) -> usize {
+        self.buffer_size
+    }
+
+    /// The most buffers that it will have.
+    pub fn max_buffers(&self) -> usize {
+        self.depot.free.capacity()
+    }
+
+    /// How many buffers it has registered, in use or not.
+    pub fn registered_buffers(&self) -> usize {
+        self.depot.lender.with_stock(|regions| regions.registered())
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("device", self.domain.device())
+            .field("buffer_size", &self.buffer_size())
+            .field("max_buffers", &self.max_buffers())
+            .finish()
+    }
+}
