@@ -2,7 +2,8 @@
 //!
 //! Registering memory is slow, so a [`Pool`] (one size) or an [`Allocator`] (any size) registers a
 //! few regions and lends parts of them as [`Buffer`](rdma_core::Buffer)s. Dropping a buffer returns
-//! it, from any thread. No peer can reach that memory, except through a grant on one buffer.
+//! it, from any thread. No peer can reach that memory, except through a grant on one buffer;
+//! [`Leases`] holds grants that end by themselves.
 //!
 //! ```
 //! use rdma_core::{Device, ProtectionDomain};
@@ -22,6 +23,7 @@ mod allocator;
 mod backing;
 mod error;
 mod heap;
+mod leases;
 mod lending;
 mod pool;
 mod request;
@@ -30,6 +32,10 @@ mod statistics;
 pub use allocator::{Allocator, AllocatorBuilder};
 pub use backing::{Backing, Pages};
 pub use error::Error;
+pub use leases::{
+    EndedLease, Lease, LeaseError, LeaseId, LeasePolicy, LeaseRefused, LeaseTerms, Leases,
+    PeerUsage,
+};
 pub use lending::Allocation;
 pub use pool::Pool;
 pub use request::Request;

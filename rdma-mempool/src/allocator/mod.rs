@@ -117,8 +117,8 @@ impl Allocator {
     #[inline]
     fn take_cached(&self, Request { len, align, .. }: Request) -> Option<Block> {
         let size = match align {
-            ..=Request::MIN_ALIGN => len,
-            ..=PAGE => len.max(1).checked_next_multiple_of(align)?,
+            Request::MIN_ALIGN => len,
+            _ if align <= PAGE => len.max(1).checked_next_multiple_of(align)?,
             _ => return None,
         };
         self.caches.pop(class_of(size))
@@ -135,7 +135,7 @@ impl Allocator {
         let block = self.lender.take(shape, |regions| {
             if shape.align <= PAGE {
                 self.caches.refill(shelf, REFILL_BYTES / shape.size, || {
-                    regions.take_free(shape)
+                    regions.take_free(shape, shape.zone)
                 });
             }
         })?;

@@ -3,13 +3,15 @@
 use rdma_core::{Arena, Block};
 
 use super::home::{Link, RegionHome};
-use crate::backing::Source;
-use crate::heap::{Heap, PAGE, RegionId, Rounding, Shape, Spot};
+use crate::backing::{HUGE_PAGE, Source};
+use crate::heap::{Heap, PAGE, RegionId, Rounding, Shape, Spot, Zone};
 use crate::lending::Stock;
 use crate::{Error, Statistics};
 
 const FIRST_REGION_BYTES: usize = 256 << 10;
-/// Growth stops doubling here, so that one registration stays short and trimming finds something.
+/// Growth stops doubling at this share of the budget, so that little of it is pinned and unused.
+const MAX_GROWTH_SHARE: usize = 16;
+/// And here, so that one registration stays short.
 const MAX_GROWTH_BYTES: usize = 64 << 20;
 
 pub(super) struct Regions {
@@ -43,7 +45,7 @@ impl Regions {
         self.rounding = Rounding::for_region(&arena.addresses())?;
         self.heap = Heap::new(&self.rounding);
         self.supplied = true;
-        self.add(0, arena);
+        self.add(0, arena, Zone::General);
         Ok(self.rounding.clone())
     }
 
@@ -52,8 +54,8 @@ impl Regions {
     }
 
     /// Takes a block without growing.
-    pub(super) fn take_free(&mut self, shape: Shape) -> Option<Block> {
-        let Spot { region, address } = self.heap.take(shape)?;
+    pub(super) fn take_free(&mut self, shape: Shape, zone: Zone) -> Option<Block> {
+        let Spot { region, address } = self.heap.take(shape, zone)?;
         self.arenas[region]
             .as_mut()?
             .lend(address..address + shape.size)
@@ -78,57 +80,65 @@ impl Regions {
         })
     }
 
-    /// Idle regions are too small for the request, so they go if their room is needed.
+    /// Grows, or borrows from the other zone, or trades the idle regions for one that fits.
     #[cold]
-    fn grow(&mut self, shape: Shape) -> Result<(), Error> {
-        let needed = shape.size.next_multiple_of(PAGE);
+    fn take_elsewhere(&mut self, shape: Shape) -> Result<Block, Error> {
+        let error = match self.grow(shape) {
+            Ok(block) => return Ok(block),
+            Err(error) => error,
+        };
+        let mut zones = [Zone::General, Zone::Large]
+            .into_iter()
+            .filter(|&zone| zone != shape.zone);
+        if let Some(block) = zones.find_map(|zone| self.take_free(shape, zone)) {
+            return Ok(block);
+        }
         let idle: usize = (0..self.arenas.len())
             .map(|region| self.idle_bytes(region))
             .sum();
-        if self.supplied || needed > self.room() + idle {
-            return Err(self.exhausted(shape));
+        if idle == 0 || shape.size > self.room() + idle {
+            return Err(error);
         }
-        self.map_at_least(needed, shape)
-            .or_else(|error| match self.trim() {
-                0 => Err(error),
-                _ => self.map_at_least(needed, shape),
-            })
+        self.trim();
+        self.grow(shape)
     }
 
     /// Doubles the memory, so that regions stay few. Near the locked-memory limit it settles for
-    /// less. A request above the classes gets just what it needs, so that others like it still fit.
-    fn map_at_least(&mut self, needed: usize, shape: Shape) -> Result<(), Error> {
-        let room = self.room();
-        if needed > room {
+    /// less. A large request gets just what it needs, so that others like it still fit.
+    fn grow(&mut self, shape: Shape) -> Result<Block, Error> {
+        let (needed, room, budget) = (
+            shape.size.next_multiple_of(PAGE),
+            self.room(),
+            self.rounding.budget(),
+        );
+        if self.supplied || needed > room {
             return Err(self.exhausted(shape));
         }
-        let pinned = self.rounding.budget() - room;
-        let doubling = 1 << pinned.clamp(FIRST_REGION_BYTES, MAX_GROWTH_BYTES).ilog2();
-        let classed = shape.size <= self.rounding.largest_class();
-        let mut len = if classed {
-            room.min(doubling).max(needed)
-        } else {
-            needed
+        let step = (budget - room).min(budget / MAX_GROWTH_SHARE);
+        let mut len = match shape.zone {
+            Zone::General => room
+                .min(1 << step.clamp(FIRST_REGION_BYTES, MAX_GROWTH_BYTES).ilog2())
+                .max(needed),
+            Zone::Large => needed,
         };
         let vacant = self.arenas.iter().position(Option::is_none);
         let region = vacant.unwrap_or(self.arenas.len());
-        loop {
-            match self
-                .source
-                .map(len, shape.align, self.link.home_for(region))
-            {
-                Ok(arena) => {
-                    self.add(region, arena);
-                    return Ok(());
-                }
+        let arena = loop {
+            // Blocks of the classes then tile the region with no gap at its edges.
+            let align = shape.align.max(HUGE_PAGE.min(1 << len.ilog2()));
+            match self.source.map(len, align, self.link.home_for(region)) {
+                Ok(arena) => break arena,
                 Err(error) if len == needed => return Err(error),
                 Err(_) => len = (len / 2).next_multiple_of(PAGE).max(needed),
             }
-        }
+        };
+        self.add(region, arena, shape.zone);
+        self.take_free(shape, shape.zone)
+            .ok_or_else(|| self.exhausted(shape))
     }
 
-    fn add(&mut self, region: RegionId, arena: Arena) {
-        self.heap.add_region(region, &arena.addresses());
+    fn add(&mut self, region: RegionId, arena: Arena, zone: Zone) {
+        self.heap.add_region(region, &arena.addresses(), zone);
         if region == self.arenas.len() {
             self.arenas.push(None);
         }
@@ -153,11 +163,10 @@ impl Stock for Regions {
     type Item = Block;
 
     fn take(&mut self, shape: Shape) -> Result<Block, Error> {
-        if let Some(block) = self.take_free(shape) {
-            return Ok(block);
+        match self.take_free(shape, shape.zone) {
+            Some(block) => Ok(block),
+            None => self.take_elsewhere(shape),
         }
-        self.grow(shape)?;
-        self.take_free(shape).ok_or_else(|| self.exhausted(shape))
     }
 
     fn put(&mut self, block: Block) {

@@ -7,7 +7,7 @@ use memmap2::{Advice, MmapMut, MmapOptions};
 
 use super::{Pages, kernel};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// What the kernel gave, in bytes.
 #[derive(Clone, Copy, Default)]

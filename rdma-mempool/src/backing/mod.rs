@@ -6,6 +6,7 @@ mod source;
 
 use rdma_core::{MemoryOptions, ProtectionDomain};
 
+pub(crate) use mapping::HUGE_PAGE;
 pub(crate) use source::Source;
 
 /// A kind of page, from the smallest to the most reliably large.

@@ -27,8 +27,19 @@ pub(crate) struct Spot {
     pub(crate) address: usize,
 }
 
+/// What a region is meant for. Keeping small blocks out of large regions keeps those whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Zone {
+    General,
+    /// Requests above the classes.
+    Large,
+}
+
 pub(crate) struct Heap {
-    buddy: Buddy,
+    /// By zone.
+    buddies: [Buddy; 2],
+    /// By region.
+    zones: Vec<Zone>,
     slabs: Slabs,
     taken_bytes: usize,
     peak_bytes: usize,
@@ -37,7 +48,8 @@ pub(crate) struct Heap {
 impl Heap {
     pub(crate) fn new(rounding: &Rounding) -> Self {
         Self {
-            buddy: Buddy::new(),
+            buddies: [Buddy::new(), Buddy::new()],
+            zones: Vec::new(),
             slabs: Slabs::new(rounding.largest_class() / PAGE),
             taken_bytes: 0,
             peak_bytes: 0,
@@ -45,30 +57,33 @@ impl Heap {
     }
 
     /// Adds the whole pages among `addresses`.
-    pub(crate) fn add_region(&mut self, region: RegionId, addresses: &Range<usize>) {
-        self.buddy.add_region(region, whole_pages(addresses));
+    pub(crate) fn add_region(&mut self, region: RegionId, addresses: &Range<usize>, zone: Zone) {
+        self.zones.resize(self.zones.len().max(region + 1), zone);
+        self.zones[region] = zone;
+        self.buddies[zone as usize].add_region(region, whole_pages(addresses));
         self.slabs.set_region(region, whole_pages(addresses));
     }
 
     pub(crate) fn is_idle(&self, region: RegionId) -> bool {
-        self.buddy.is_idle(region)
+        self.buddies[self.zones[region] as usize].is_idle(region)
     }
 
     /// The region must be idle.
     pub(crate) fn remove_region(&mut self, region: RegionId) {
-        self.buddy.remove_region(region);
+        self.buddies[self.zones[region] as usize].remove_region(region);
         self.slabs.set_region(region, 0..0);
     }
 
-    pub(crate) fn take(&mut self, Shape { size, align }: Shape) -> Option<Spot> {
+    pub(crate) fn take(&mut self, Shape { size, align, .. }: Shape, zone: Zone) -> Option<Spot> {
+        let buddy = &mut self.buddies[zone as usize];
         let spot = if size.is_multiple_of(PAGE) {
-            let page = self.buddy.take(size / PAGE, align.div_ceil(PAGE))?;
+            let page = buddy.take(size / PAGE, align.div_ceil(PAGE))?;
             Spot {
                 region: page.region,
                 address: page.number * PAGE,
             }
         } else {
-            self.slabs.take(size, &mut self.buddy)?
+            self.slabs.take(size, buddy)?
         };
         self.taken_bytes += size;
         self.peak_bytes = self.peak_bytes.max(self.taken_bytes);
@@ -77,11 +92,12 @@ impl Heap {
 
     pub(crate) fn put(&mut self, spot: Spot, size: usize) {
         self.taken_bytes -= size;
+        let buddy = &mut self.buddies[self.zones[spot.region] as usize];
         if size.is_multiple_of(PAGE) {
             let pages = spot.address / PAGE..(spot.address + size) / PAGE;
-            self.buddy.put(spot.region, pages);
+            buddy.put(spot.region, pages);
         } else {
-            self.slabs.put(spot, size, &mut self.buddy);
+            self.slabs.put(spot, size, buddy);
         }
     }
 
@@ -91,7 +107,12 @@ impl Heap {
 
     /// Adds the heap's figures to those of its regions.
     pub(crate) fn statistics(&self, regions: Statistics) -> Statistics {
-        let largest_free = self.buddy.longest_run() * PAGE;
+        let largest_free = self
+            .buddies
+            .iter()
+            .map(Buddy::longest_run)
+            .fold(0, usize::max)
+            * PAGE;
         let free = regions
             .pinned
             .min(regions.budget)

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{PAGE, class_of, size_of_class, whole_pages};
+use super::{PAGE, Zone, class_of, size_of_class, whole_pages};
 use crate::{Error, Request};
 
 const MAX_CLASS_BYTES: usize = 4 << 20;
@@ -12,6 +12,8 @@ const MAX_CLASS_BYTES: usize = 4 << 20;
 pub(crate) struct Shape {
     pub(crate) size: usize,
     pub(crate) align: usize,
+    /// Where it belongs.
+    pub(crate) zone: Zone,
 }
 
 #[derive(Clone, Debug)]
@@ -51,18 +53,16 @@ impl Rounding {
 
     pub(crate) fn shape(&self, request: Request) -> Result<Shape, Error> {
         let (len, align) = (request.len, request.align);
-        let in_pages = len.max(1).checked_next_multiple_of(PAGE);
-        let size = if len <= self.largest_class() {
+        let (size, zone) = if len <= self.largest_class() {
             // A class that holds a multiple of the alignment is itself one.
-            Some(size_of_class(class_of(
-                len.max(1).next_multiple_of(align.min(PAGE)),
-            )))
+            let class = class_of(len.max(1).next_multiple_of(align.min(PAGE)));
+            (Some(size_of_class(class)), Zone::General)
         } else {
-            in_pages
+            (len.checked_next_multiple_of(PAGE), Zone::Large)
         };
         let start = self.room.start.checked_next_multiple_of(align);
         size.filter(|&size| start.is_some_and(|start| size <= self.room.end.saturating_sub(start)))
-            .map(|size| Shape { size, align })
+            .map(|size| Shape { size, align, zone })
             .ok_or_else(|| Error::TooLarge {
                 requested: len,
                 budget: self.budget(),
