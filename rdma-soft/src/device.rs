@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -14,6 +12,7 @@ use rustix::io::Errno;
 
 use crate::agent::{self, Signals};
 use crate::engine::Engine;
+use crate::lock::{Guard, Lock};
 use crate::profile::Profile;
 use crate::wire::Network;
 use crate::{Result, Verb, abi, require};
@@ -26,9 +25,7 @@ fn open_contexts() -> MutexGuard<'static, BTreeMap<usize, Arc<Device>>> {
 }
 
 pub(crate) struct Device {
-    engine: Mutex<Engine>,
-    /// Threads that wait for the lock.
-    waiting: AtomicU32,
+    engine: Lock<Engine>,
     pub profile: Profile,
     pub signals: Arc<Signals>,
     agent: Mutex<Option<JoinHandle<()>>>,
@@ -38,8 +35,7 @@ impl Device {
     pub fn open(profile: Profile) -> Result<Arc<Self>> {
         let signals = Arc::new(Signals::new()?);
         Ok(Arc::new(Self {
-            engine: Mutex::new(Engine::new(profile, signals.clone())?),
-            waiting: AtomicU32::new(0),
+            engine: Lock::new(Engine::new(profile, signals.clone())?),
             profile,
             signals,
             agent: Mutex::new(None),
@@ -54,25 +50,15 @@ impl Device {
         open_contexts().get(&context).cloned()
     }
 
-    #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, Engine> {
-        self.engine
-            .try_lock()
-            .unwrap_or_else(|_| self.wait_for_lock())
-    }
-
-    #[cold]
-    fn wait_for_lock(&self) -> MutexGuard<'_, Engine> {
-        self.waiting.fetch_add(1, Relaxed);
-        let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
-        self.waiting.fetch_sub(1, Relaxed);
-        engine
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, Engine> {
+        self.engine.lock()
     }
 
     /// For callers that lock in a loop, and would otherwise starve a thread that sleeps on the lock.
-    #[inline]
-    pub fn lock_after_others(&self) -> MutexGuard<'_, Engine> {
-        if self.waiting.load(Relaxed) != 0 {
+    #[inline(always)]
+    pub fn lock_after_others(&self) -> Guard<'_, Engine> {
+        if self.engine.is_awaited() {
             thread::yield_now();
         }
         self.lock()

@@ -16,6 +16,7 @@ mod device;
 mod engine;
 mod faults;
 mod host;
+mod lock;
 mod memlock;
 mod memory;
 mod profile;

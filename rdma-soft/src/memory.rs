@@ -127,20 +127,50 @@ impl Mapping {
         // SAFETY: the mapping lasts until `self` is dropped.
         unsafe { Span::new(ptr::with_exposed_provenance_mut(self.address), self.len) }
     }
-
-    /// The word at an offset that the caller, never a peer, has chosen.
-    #[inline]
-    pub fn atomic_u32(&self, offset: usize) -> &AtomicU32 {
-        assert!(offset.is_multiple_of(4) && offset < self.len / 4 * 4);
-        // SAFETY: it is inside the mapping and aligned, and an atomic allows any bits and any writer.
-        unsafe { &*ptr::with_exposed_provenance(self.address + offset) }
-    }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and every span of it borrowed `self`.
         let _ = unsafe { munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
+    }
+}
+
+/// A part of a mapping whose size and alignment the compiler knows, so that most checks vanish.
+#[derive(Debug)]
+pub(crate) struct Part<const LEN: usize> {
+    address: usize,
+    _mapping: Arc<Mapping>,
+}
+
+impl<const LEN: usize> Part<LEN> {
+    const ALIGNMENT: usize = 64;
+
+    pub fn of(mapping: Arc<Mapping>, offset: usize) -> Result<Self> {
+        let part = mapping.span().get(offset, LEN).ok_or(Errno::INVAL)?;
+        let address = part.start.expose_provenance();
+        crate::require(address.is_multiple_of(Self::ALIGNMENT), Errno::INVAL)?;
+        Ok(Self {
+            address,
+            _mapping: mapping,
+        })
+    }
+
+    #[inline(always)]
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: `of` has checked the alignment and the range, and `_mapping` keeps the memory.
+        unsafe {
+            std::hint::assert_unchecked(self.address.is_multiple_of(Self::ALIGNMENT));
+            Span::new(ptr::with_exposed_provenance_mut(self.address), LEN)
+        }
+    }
+
+    /// The word at an offset that the caller, never a peer, has chosen.
+    #[inline(always)]
+    pub fn atomic_u32(&self, offset: usize) -> &AtomicU32 {
+        assert!(offset.is_multiple_of(4) && offset < LEN / 4 * 4);
+        // SAFETY: it is inside the mapping and aligned, and an atomic allows any bits and any writer.
+        unsafe { &*ptr::with_exposed_provenance(self.address + offset) }
     }
 }
 

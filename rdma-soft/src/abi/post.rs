@@ -12,7 +12,7 @@ use super::handle::{array, errno_value};
 use super::memory::{MrHandle, MwHandle};
 use super::qp::QpHandle;
 use super::srq::SrqHandle;
-use crate::engine::{Action, Bind, Engine, Post};
+use crate::engine::{Action, Bind, Engine, Lane, Post};
 use crate::memory::Span;
 use crate::wire::{Header, Op, flag};
 use crate::{Result, Verb, require};
@@ -134,12 +134,11 @@ unsafe fn action(qp: &QpHandle, wr: &ibv_send_wr) -> Result<Action> {
 ///
 /// # Safety
 /// As for `ibv_post_send`.
-#[inline(always)]
+#[inline(never)]
 pub(super) unsafe fn queue_send(
     engine: &mut Engine,
     qp: &QpHandle,
     wr: &ibv_send_wr,
-    may_start: bool,
 ) -> Result<()> {
     // SAFETY: the caller passes a well-formed request.
     let (action, list) = unsafe { (action(qp, wr)?, array(wr.sg_list, wr.num_sge)?) };
@@ -148,17 +147,54 @@ pub(super) unsafe fn queue_send(
         action,
         flags: wr.send_flags,
         list,
-        may_start,
     };
-    engine.post_send(qp.index, post, |element| {
-        // SAFETY: this is asked only of inline data, which is readable during the post.
-        unsafe {
-            Span::new(
-                ptr::with_exposed_provenance_mut(element.addr as usize),
-                element.length as usize,
-            )
+    // SAFETY: this is asked only of inline data, which is readable during the post.
+    engine.post_send(qp.index, post, |element| unsafe { inline_data(element) })
+}
+
+/// # Safety
+/// The element's bytes must be readable for `'a`.
+#[inline(always)]
+unsafe fn inline_data<'a>(element: &ibv_sge) -> Span<'a> {
+    let start = ptr::with_exposed_provenance_mut(element.addr as usize);
+    // SAFETY: the caller vouches for the bytes.
+    unsafe { Span::new(start, element.length as usize) }
+}
+
+/// Transmits a request at once, if it is simple enough.
+///
+/// # Safety
+/// As for `ibv_post_send`.
+#[inline(always)]
+pub(super) unsafe fn transmit(lane: &mut Lane<'_>, wr: &ibv_send_wr) -> Option<()> {
+    // SAFETY: the caller passes a well-formed request, and each arm reads the members of its opcode.
+    unsafe {
+        if wr.num_sge != 1 {
+            return None;
         }
-    })
+        let element = wr.sg_list.as_ref()?;
+        let mut header = Header::default();
+        if matches!(wr.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM) {
+            (header.flags, header.immediate) = (flag::IMMEDIATE, wr.__bindgen_anon_1.imm_data);
+        }
+        if wr.send_flags & IBV_SEND_SOLICITED != 0 {
+            header.flags |= flag::SOLICITED;
+        }
+        let read_inline = |element: &ibv_sge| inline_data(element);
+        // A call for each operation lets the compiler specialise it.
+        match wr.opcode {
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
+                header.op = Op::Send;
+                lane.transmit(wr.wr_id, header, wr.send_flags, element, read_inline)
+            }
+            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
+                header.op = Op::Write;
+                (header.address, header.key) = (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
+                lane.transmit(wr.wr_id, header, wr.send_flags, element, read_inline)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// Posts each request of a list, and reports the first that fails.
@@ -189,7 +225,7 @@ unsafe fn post_each<Wr>(
 
 pub(super) unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
-    list: *mut ibv_send_wr,
+    mut list: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
 ) -> c_int {
     // SAFETY: the caller passes a live QP.
@@ -197,8 +233,15 @@ pub(super) unsafe extern "C" fn post_send(
     let mut engine = qp.device.lock();
     // SAFETY: the caller passes a list of well-formed requests.
     let status = unsafe {
+        if let Some(mut lane) = engine.lane(qp.index) {
+            while let Some(wr) = list.as_ref()
+                && transmit(&mut lane, wr).is_some()
+            {
+                list = wr.next;
+            }
+        }
         post_each(list, bad, |wr| {
-            queue_send(&mut engine, qp, wr, true).map(|()| wr.next)
+            queue_send(&mut engine, qp, wr).map(|()| wr.next)
         })
     };
     engine.start_sends(qp.index);
@@ -265,7 +308,6 @@ pub(super) unsafe extern "C" fn bind_mw(
                 action,
                 flags: bind.send_flags,
                 list: &[],
-                may_start: true,
             };
             engine.post_send(qp.index, post, |_| Span::of(&mut []))
         },

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::batch::Batch;
 use super::handle::{array, errno_value, or_null};
-use super::post::queue_send;
+use super::post::{queue_send, transmit};
 use super::qp::{QpHandle, create_with_operations};
 use crate::memory::Span;
 use crate::profile::Profile;
@@ -186,10 +186,17 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     let qp = unsafe { QpHandle::of(qp) };
     let post = |batch: &mut Batch| {
         let mut engine = qp.device.lock();
-        let requests = batch.finish()?;
+        let mut requests = batch.finish()?;
+        // A longer batch must stay whole until it is known that all of it can be posted.
+        if let ([only], Some(mut lane)) = (requests, engine.lane(qp.index))
+            // SAFETY: the builders set the members that each opcode uses, and the list is the batch's.
+            && unsafe { transmit(&mut lane, only) }.is_some()
+        {
+            requests = &[];
+        }
         for (queued, request) in requests.iter().enumerate() {
             // SAFETY: the builders set the members that each opcode uses, and the lists are the batch's.
-            unsafe { queue_send(&mut engine, qp, request, requests.len() == 1) }
+            unsafe { queue_send(&mut engine, qp, request) }
                 .inspect_err(|_| engine.withdraw_sends(qp.index, queued))?;
         }
         engine.start_sends(qp.index);

@@ -7,7 +7,6 @@ use rdma_sys_gen::*;
 use super::Resources;
 use super::cq::Completion;
 use super::qp::Qp;
-use super::send_queue::Action;
 use crate::wire::{Op, Standing};
 
 /// Reading the responder's report takes a cache line away from it, so a poller does that only
@@ -137,18 +136,13 @@ impl Qp {
     /// Finishes requests up to the first that still needs something from the peer.
     #[inline(always)]
     pub fn finish_acknowledged(&mut self, shared: &mut Resources) -> bool {
-        let before = self.sends.finished;
+        let (before, reliable) = (self.sends.finished, self.is_reliable());
+        let acked = self.requester.links.first().map(|outbound| outbound.acked);
         while self.sends.finished != self.sends.started {
-            let reliable = self.is_reliable();
             let request = self.sends.request(self.sends.finished);
-            if reliable && let Action::Transmit { header, .. } = &request.action {
-                let acked =
-                    self.requester.links.first().is_some_and(|outbound| {
-                        outbound.acked.wrapping_sub(request.number) as i32 > 0
-                    });
-                if !acked || header.op.has_response() {
-                    break;
-                }
+            let executed = acked.is_some_and(|acked| acked.wrapping_sub(request.number) as i32 > 0);
+            if reliable && !request.is_local() && (!executed || request.has_response()) {
+                break;
             }
             self.finish_oldest(shared);
         }
@@ -159,18 +153,22 @@ impl Qp {
     fn finish_oldest(&mut self, shared: &mut Resources) {
         let count = self.sends.finished;
         self.sends.finished = count.wrapping_add(1);
-        let request = self.sends.request(count);
-        if request.flags & IBV_SEND_SIGNALED != 0 {
-            self.requester.signaled -= 1;
-            let (wr_id, (opcode, byte_len)) = (request.wr_id, request.opcode_and_length());
-            let completion = Completion {
-                opcode,
-                byte_len,
-                releases: Some(self.sends.finished),
-                ..self.completion(wr_id, IBV_WC_SUCCESS)
-            };
-            shared.complete(self.send_cq, completion, false);
+        if self.sends.request(count).flags & IBV_SEND_SIGNALED != 0 {
+            self.complete_send(shared, count);
         }
+    }
+
+    #[inline(never)]
+    fn complete_send(&mut self, shared: &mut Resources, count: u32) {
+        let request = *self.sends.request(count);
+        self.requester.signaled -= 1;
+        let completion = Completion {
+            opcode: request.opcode,
+            byte_len: request.response_len,
+            releases: Some(count.wrapping_add(1)),
+            ..self.completion(request.wr_id, IBV_WC_SUCCESS)
+        };
+        shared.complete(self.send_cq, completion, false);
     }
 
     /// Copies the results of READs and atomics to where they were asked for.
@@ -203,14 +201,10 @@ impl Qp {
             &mut self.requester.links[0].link,
             &mut self.requester.received,
         );
-        let Action::Transmit { header, .. } = request.action else {
-            return Err(IBV_WC_BAD_RESP_ERR);
-        };
         let end = *received + record.payload_len();
-        let expected = header.op.has_response()
-            && request.number == number
-            && record.header.op == Op::Response;
-        if !expected || end > header.length as usize {
+        let expected =
+            request.has_response() && request.number == number && record.header.op == Op::Response;
+        if !expected || end > request.response_len as usize {
             return Err(IBV_WC_BAD_RESP_ERR);
         }
         let list = self.sends.list(self.sends.finished);
@@ -226,7 +220,7 @@ impl Qp {
             .ok_or(IBV_WC_LOC_PROT_ERR)?;
         link.consume(&record);
         *received = end;
-        if end == header.length as usize {
+        if end == request.response_len as usize {
             *received = 0;
             self.requester.awaited_responses -= 1;
             self.finish_oldest(shared);

@@ -47,6 +47,19 @@ pub(super) struct Cq {
     pub source: EventSource,
 }
 
+impl Cq {
+    /// Whether a new entry needs neither an event nor a timestamp.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.armed == Armed::No && !self.timestamps
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.entries.len() < self.capacity
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Channel {
     queue: EventQueue<u32>,
@@ -59,11 +72,7 @@ impl Resources {
         // Pushing first lets the entry be built in place. The queue has one spare slot for that.
         let cq = &mut self.cqs[index];
         cq.entries.push_back(completion);
-        if cq.entries.len() > cq.capacity
-            || cq.armed != Armed::No
-            || cq.timestamps
-            || self.sabotage.delays_completions()
-        {
+        if cq.entries.len() > cq.capacity || !cq.is_plain() || self.sabotage.delays_completions() {
             self.reconsider_last(index, solicited);
         }
     }
@@ -84,7 +93,7 @@ impl Resources {
             let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
             completion.timestamp = now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64;
         }
-        if cq.entries.len() < cq.capacity {
+        if cq.has_room() {
             cq.entries.push_back(completion);
         } else if !std::mem::replace(&mut cq.overrun, true) {
             self.async_events.push(AsyncEvent {

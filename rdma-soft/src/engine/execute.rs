@@ -101,7 +101,7 @@ impl Qp {
         let inbound = &mut self.inbound[position];
         if finished {
             (inbound.offset, inbound.discarding) = (0, false);
-            inbound.finish_message();
+            inbound.finish_messages(1);
         }
         inbound.link.consume(record);
         Ok(Step::Advanced)

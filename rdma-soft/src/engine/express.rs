@@ -1,100 +1,151 @@
-//! The short way for the common case: a small message on a healthy reliable connection.
+//! The short way for the common case: messages of one record on a healthy reliable connection.
 //!
-//! Both functions either do the whole job or decline it. They report no error, as the general
-//! path meets the same obstacle and knows what it means.
+//! What holds for the connection is checked once for a run of messages. Each message is either
+//! handled in full or declined. No error is reported, as the general path meets the same obstacle
+//! and knows what it means.
 
 use rdma_sys_gen::*;
 
-use super::Resources;
 use super::cq::Completion;
+use super::keys::Keys;
 use super::qp::Qp;
+use super::requester::Outbound;
+use super::send_queue::{Request, SendQueue};
+use super::{Engine, Resources};
 use crate::memory::Span;
-use crate::wire::{Header, MAX_PAYLOAD, Op, Record, flag};
+use crate::wire::{Header, MAX_PAYLOAD, Op, flag};
 
-impl Qp {
-    /// Writes a request straight from the program's list into the ring, and gives its number.
+/// Writes requests straight from the program's memory into the ring.
+pub(crate) struct Lane<'a> {
+    sends: &'a mut SendQueue,
+    outbound: &'a mut Outbound,
+    signaled: &'a mut u32,
+    keys: &'a Keys,
+    pd: u32,
+    forced_flags: ibv_send_flags,
+    ack_flag: u8,
+    ack: u32,
+}
+
+impl Engine {
+    /// A lane, if nothing holds up the QP's next request. [`Engine::start_sends`] must follow.
     #[inline(always)]
-    pub fn send_at_once<'a>(
+    pub fn lane(&mut self, index: u32) -> Option<Lane<'_>> {
+        let (qp, shared) = (self.qps.get_mut(index)?, &self.shared);
+        let unhindered = qp.state == IBV_QPS_RTS
+            && qp.is_reliable()
+            && qp.sends.started == qp.sends.posted
+            && shared.sabotage.lets_posts_pass()
+            && shared.port_is_up(qp.attr.port_num);
+        let mut acknowledgement = Header::default();
+        qp.piggyback(&mut acknowledgement);
+        let outbound = qp.requester.links.first_mut()?;
+        (unhindered && !outbound.link.is_closed()).then_some(Lane {
+            sends: &mut qp.sends,
+            outbound,
+            signaled: &mut qp.requester.signaled,
+            keys: &shared.keys,
+            pd: qp.pd,
+            forced_flags: if qp.signal_all { IBV_SEND_SIGNALED } else { 0 },
+            ack_flag: acknowledgement.flags,
+            ack: acknowledgement.ack,
+        })
+    }
+}
+
+impl Lane<'_> {
+    /// Transmits a SEND or a WRITE of one element.
+    #[inline(always)]
+    pub fn transmit<'a>(
         &mut self,
-        shared: &Resources,
+        wr_id: u64,
         mut header: Header,
         flags: ibv_send_flags,
-        list: &[ibv_sge],
-        read_inline: impl Fn(&ibv_sge) -> Span<'a>,
-    ) -> Option<u32> {
-        let plain = matches!(header.op, Op::Send | Op::Write)
-            && header.length as usize <= MAX_PAYLOAD
-            && flags & IBV_SEND_FENCE == 0;
-        let unhindered = self.sends.started == self.sends.posted && !shared.sabotage.transfers_held;
-        if !(plain && unhindered && self.is_reliable() && shared.port_is_up(self.attr.port_num)) {
-            return None;
-        }
-        self.piggyback(&mut header);
-        let outbound = self
-            .requester
-            .links
-            .first_mut()
-            .filter(|outbound| !outbound.link.is_closed())?;
-        let fill = |mut room: Span<'_>| {
-            for element in list.iter().filter(|element| element.length != 0) {
-                let bytes = match flags & IBV_SEND_INLINE {
-                    0 => shared.keys.local(self.pd, element, 0).ok_or(())?,
-                    _ => read_inline(element),
-                };
-                room.copy_from(bytes);
-                room = room.skip(bytes.len());
-            }
-            Ok(())
-        };
-        if outbound.link.push(&header, header.length as usize, fill) != Ok::<bool, ()>(true) {
-            return None;
-        }
-        let number = outbound.next_request;
-        outbound.next_request = number.wrapping_add(1);
-        Some(number)
-    }
-
-    /// Delivers a SEND that is one record into the first element of the next receive.
-    #[inline(always)]
-    pub fn receive_at_once(
-        &mut self,
-        shared: &mut Resources,
-        position: usize,
-        record: &Record,
+        element: &ibv_sge,
+        read_inline: impl FnOnce(&ibv_sge) -> Span<'a>,
     ) -> Option<()> {
-        let (header, reliable, accessor) = (&record.header, self.is_reliable(), self.accessor());
-        let inbound = &mut self.inbound[position];
-        let fresh = inbound.offset == 0 && inbound.receive.is_none() && !inbound.starved;
-        if !(reliable && fresh && record.is_whole_send() && !header.has(flag::INVALIDATE)) {
+        let length = element.length as usize;
+        if flags & IBV_SEND_FENCE != 0 || length > MAX_PAYLOAD {
             return None;
         }
-        let queue = &mut shared.recv_queues[self.recv_queue];
-        let element = queue
-            .next_element()
-            .filter(|element| element.length >= header.length)?;
-        let memory = shared
-            .keys
-            .local(queue.pd, element, IBV_ACCESS_LOCAL_WRITE)?;
-        memory.copy_from(inbound.link.payload_of(record));
-        let slot = queue.posted.pop_front()?;
-        let completion = Completion {
-            wr_id: queue.finish(slot),
-            status: IBV_WC_SUCCESS,
-            opcode: IBV_WC_RECV,
-            byte_len: header.length,
-            immediate: header.immediate,
-            flags: if header.has(flag::IMMEDIATE) {
-                IBV_WC_WITH_IMM
-            } else {
-                0
-            },
-            qp_num: self.number,
-            qp_serial: accessor.qp,
-            ..Completion::default()
+        self.sends.admit(flags, 1, length as u64).ok()?;
+        let bytes = match flags & IBV_SEND_INLINE {
+            0 => self.keys.local(self.pd, element, 0)?,
+            _ => read_inline(element),
         };
-        inbound.finish_message();
-        inbound.link.consume(record);
-        shared.complete(self.recv_cq, completion, header.has(flag::SOLICITED));
+        header.flags |= self.ack_flag;
+        (header.ack, header.length) = (self.ack, element.length);
+        if !self.outbound.link.push_bytes(&header, bytes) {
+            return None;
+        }
+        let (number, flags) = (self.outbound.next_request, flags | self.forced_flags);
+        self.outbound.next_request = number.wrapping_add(1);
+        self.sends.push_started(Request {
+            wr_id,
+            opcode: match header.op {
+                Op::Write => IBV_WC_RDMA_WRITE,
+                _ => IBV_WC_SEND,
+            },
+            flags,
+            response_len: 0,
+            number,
+        });
+        *self.signaled += u32::from(flags & IBV_SEND_SIGNALED != 0);
         Some(())
+    }
+}
+
+impl Qp {
+    /// Delivers SENDs of one record, each into the first element of its receive, until something
+    /// else is next. Gives whether there were any.
+    #[inline(never)]
+    pub fn receive_run(&mut self, shared: &mut Resources, position: usize) -> bool {
+        let reliable = self.is_reliable();
+        let inbound = &mut self.inbound[position];
+        let (queue, cq) = (
+            &mut shared.recv_queues[self.recv_queue],
+            &mut shared.cqs[self.recv_cq],
+        );
+        let fresh = inbound.offset == 0 && inbound.receive.is_none() && !inbound.starved;
+        if !(reliable && fresh && cq.is_plain() && !shared.sabotage.delays_completions()) {
+            return false;
+        }
+        let (mut count, mut ack) = (0, None);
+        while let Some(record) = inbound.link.peek_whole_send()
+            && cq.has_room()
+            && let Some(receive) = queue.next_without_event()
+            && receive.first.length >= record.header.length
+            && let Some(memory) =
+                (shared.keys).local(queue.pd, &receive.first, IBV_ACCESS_LOCAL_WRITE)
+        {
+            let header = &record.header;
+            memory.copy_from(inbound.link.payload_of(&record));
+            inbound.link.pass(&record);
+            cq.entries.push_back(Completion {
+                wr_id: receive.wr_id,
+                status: IBV_WC_SUCCESS,
+                opcode: IBV_WC_RECV,
+                byte_len: header.length,
+                immediate: header.immediate,
+                flags: IBV_WC_WITH_IMM * u32::from(header.has(flag::IMMEDIATE)),
+                qp_num: self.number,
+                qp_serial: self.serial,
+                ..Completion::default()
+            });
+            queue.finish_next();
+            if header.has(flag::ACK) {
+                ack = Some(header.ack);
+            }
+            count += 1;
+        }
+        if count == 0 {
+            return false;
+        }
+        inbound.finish_messages(count);
+        inbound.link.publish_reading();
+        if let Some(ack) = ack {
+            self.requester.accept_piggyback(ack);
+        }
+        true
     }
 }

@@ -30,6 +30,7 @@ pub(crate) use self::cq::Completion;
 pub(crate) use self::datagram::pack_route;
 pub(crate) use self::events::Subject;
 use self::events::{AsyncEvent, EventQueue, EventSource};
+pub(crate) use self::express::Lane;
 pub(crate) use self::keys::{Bind, MAX_KEYS, check_access};
 pub(crate) use self::post::Post;
 pub(crate) use self::qp::QpPlan;

@@ -4,7 +4,7 @@ use rdma_sys_gen::*;
 use rustix::io::Errno;
 
 use super::Engine;
-use super::send_queue::{Action, Request};
+use super::send_queue::Action;
 use crate::memory::Span;
 use crate::wire::Op;
 use crate::{Result, Verb, require};
@@ -15,13 +15,10 @@ pub(crate) struct Post<'a> {
     pub action: Action,
     pub flags: ibv_send_flags,
     pub list: &'a [ibv_sge],
-    /// Not set while the request could still be withdrawn.
-    pub may_start: bool,
 }
 
 impl Engine {
-    /// Queues a request, and starts it at once if it may. [`Engine::start_sends`] must follow.
-    #[inline(always)]
+    /// Queues a request. [`Engine::start_sends`] must follow.
     pub fn post_send<'a>(
         &mut self,
         index: u32,
@@ -34,14 +31,12 @@ impl Engine {
             mut action,
             mut flags,
             mut list,
-            may_start,
         } = post;
         let (qp, profile) = (&mut self.qps[index], &self.shared.profile);
         require(matches!(qp.state, IBV_QPS_RTS | IBV_QPS_ERR), Errno::INVAL)?;
         if qp.signal_all {
             flags |= IBV_SEND_SIGNALED;
         }
-        let mut number = None;
         match &mut action {
             Action::Transmit { header, .. } => {
                 let length: u64 = list.iter().map(|element| u64::from(element.length)).sum();
@@ -58,9 +53,6 @@ impl Engine {
                 };
                 require(allowed, Errno::INVAL)?;
                 qp.sends.admit(flags, list.len(), length)?;
-                if may_start {
-                    number = qp.send_at_once(&self.shared, *header, flags, list, &read_inline);
-                }
             }
             local => {
                 require(profile.windows && qp.transport != IBV_QPT_UD, Errno::INVAL)?;
@@ -71,17 +63,7 @@ impl Engine {
                 list = &[];
             }
         }
-        match number {
-            Some(_) => qp.sends.started = qp.sends.started.wrapping_add(1),
-            None => qp.sends.keep(flags, list, read_inline),
-        }
-        qp.sends.push(Request {
-            wr_id,
-            action,
-            flags,
-            elements: list.len() as u32,
-            number: number.unwrap_or(0),
-        });
+        qp.sends.push(wr_id, action, flags, list, read_inline);
         qp.requester.signaled += u32::from(flags & IBV_SEND_SIGNALED != 0);
         Ok(())
     }
@@ -96,7 +78,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn start_sends(&mut self, index: u32) {
         let qp = &mut self.qps[index];
         if qp.state == IBV_QPS_ERR {

@@ -9,10 +9,12 @@ use super::events::{AsyncEvent, EventSource, Subject};
 use super::{EMPTY_SGE, Engine, Resources, filled};
 use crate::{Result, Verb, require};
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Receive {
     pub wr_id: u64,
     pub capacity: u64,
+    /// Empty if there is none. Only a list of more elements is kept outside its slot.
+    pub first: ibv_sge,
     elements: usize,
 }
 
@@ -52,40 +54,52 @@ impl RecvQueue {
     fn post(&mut self, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
         require(list.len() <= self.max_sge, Errno::INVAL)?;
         let slot = self.free.pop().ok_or(Errno::NOMEM)?;
-        let mut capacity = 0;
-        for (stored, element) in self.elements[slot as usize * self.max_sge..]
-            .iter_mut()
-            .zip(list)
-        {
-            *stored = *element;
-            capacity += u64::from(element.length);
-        }
+        let (first, capacity) = match list {
+            [only] => (*only, only.length.into()),
+            _ => self.keep_list(slot, list),
+        };
         self.slots[slot as usize] = Receive {
             wr_id,
             capacity,
+            first,
             elements: list.len(),
         };
         self.posted.push_back(slot);
         Ok(())
     }
 
+    /// Gives the list's first element and its capacity.
+    #[inline(never)]
+    fn keep_list(&mut self, slot: u32, list: &[ibv_sge]) -> (ibv_sge, u64) {
+        self.elements[slot as usize * self.max_sge..][..list.len()].copy_from_slice(list);
+        let lengths = list.iter().map(|element| u64::from(element.length));
+        (*list.first().unwrap_or(&EMPTY_SGE), lengths.sum())
+    }
+
     #[inline]
     pub fn get(&self, slot: u32) -> (&Receive, &[ibv_sge]) {
         let receive = &self.slots[slot as usize];
-        (
-            receive,
-            &self.elements[slot as usize * self.max_sge..][..receive.elements],
-        )
+        let list = match receive.elements {
+            1 => std::slice::from_ref(&receive.first),
+            count => &self.elements[slot as usize * self.max_sge..][..count],
+        };
+        (receive, list)
     }
 
-    /// The first element of the next receive, unless taking that could raise the limit event.
-    #[inline]
-    pub fn next_element(&self) -> Option<&ibv_sge> {
-        let slot = self
-            .posted
-            .front()
-            .filter(|_| self.posted.len() > self.limit as usize)?;
-        self.get(*slot).1.first()
+    /// The next receive, unless taking it could raise the limit event.
+    #[inline(always)]
+    pub fn next_without_event(&self) -> Option<&Receive> {
+        if self.posted.len() <= self.limit as usize {
+            return None;
+        }
+        self.slots.get(self.posted[0] as usize)
+    }
+
+    #[inline(always)]
+    pub fn finish_next(&mut self) {
+        if let Some(slot) = self.posted.pop_front() {
+            self.free.push(slot);
+        }
     }
 
     /// Frees a slot that was taken, and gives its `wr_id`.
@@ -162,17 +176,32 @@ impl Engine {
             !target.has_srq && target.state != IBV_QPS_RESET,
             Errno::INVAL,
         )?;
-        self.post_to_queue(target.recv_queue, wr_id, list)?;
-        let target = &mut self.qps[qp];
-        if target.state == IBV_QPS_ERR {
-            target.flush(&mut self.shared);
+        let flushes = target.state == IBV_QPS_ERR;
+        let served = self.post_and_serve(target.recv_queue, wr_id, list)?;
+        if flushes || served && self.qps[qp].state == IBV_QPS_ERR {
+            self.qps[qp].flush(&mut self.shared);
         }
         Ok(())
     }
 
     #[inline(always)]
     pub fn post_to_queue(&mut self, index: u32, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
+        self.post_and_serve(index, wr_id, list).map(drop)
+    }
+
+    /// Gives whether the queue's users were served, which can change their state.
+    #[inline(always)]
+    fn post_and_serve(&mut self, index: u32, wr_id: u64, list: &[ibv_sge]) -> Result<bool> {
         self.enter(Verb::PostRecv)?;
+        let queue = &mut self.shared.recv_queues[index];
+        if queue.posted.is_empty() || queue.starved {
+            return self.post_to_dry_queue(index, wr_id, list).map(|()| true);
+        }
+        queue.post(wr_id, list).map(|()| false)
+    }
+
+    #[inline(never)]
+    fn post_to_dry_queue(&mut self, index: u32, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
         if self.shared.recv_queues[index].posted.is_empty() {
             // A message that is already here came too early, and a NIC would have said so.
             self.serve_users_of(index);

@@ -63,6 +63,17 @@ pub(super) struct Requester {
     pub expects_reply: bool,
 }
 
+impl Requester {
+    /// Takes an acknowledgement that came with a message.
+    #[inline]
+    pub fn accept_piggyback(&mut self, ack: u32) {
+        if let Some(outbound) = self.links.first_mut() {
+            outbound.accept_ack(ack);
+            self.expects_reply = true;
+        }
+    }
+}
+
 /// `Ok(false)` means that the request must wait.
 type Started = std::result::Result<bool, ibv_wc_status>;
 
@@ -159,7 +170,7 @@ impl Qp {
         if request.flags & IBV_SEND_FENCE != 0 && self.requester.awaited_responses != 0 {
             return Ok(false);
         }
-        match request.action {
+        match self.sends.next_action() {
             Action::Bind(bind) => shared
                 .keys
                 .bind(accessor, &bind)

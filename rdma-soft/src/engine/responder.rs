@@ -41,8 +41,8 @@ impl Inbound {
     }
 
     #[inline]
-    pub fn finish_message(&mut self) {
-        self.executed = self.executed.wrapping_add(1);
+    pub fn finish_messages(&mut self, count: u32) {
+        self.executed = self.executed.wrapping_add(count);
         self.link.acknowledge(self.executed);
     }
 
@@ -60,12 +60,11 @@ impl Inbound {
 
 impl Qp {
     /// Lets an outgoing request acknowledge what has come in.
-    #[inline]
+    #[inline(always)]
     pub fn piggyback(&self, header: &mut Header) {
-        if let Some(inbound) = self
-            .inbound
-            .first()
-            .filter(|inbound| inbound.serving && self.is_reliable())
+        if let Some(inbound) = self.inbound.first()
+            && inbound.serving
+            && self.is_reliable()
         {
             header.flags |= flag::ACK;
             header.ack = inbound.next_request();
@@ -123,10 +122,26 @@ impl Qp {
     /// Executes what has arrived. If `thorough`, also drops links whose requester has left.
     #[inline(always)]
     pub fn serve(&mut self, shared: &mut Resources, thorough: bool) -> bool {
-        (thorough || self.inbound.iter().any(|inbound| inbound.link.has_record()))
-            && self.serve_all(shared, thorough)
+        let mut moved = false;
+        if !thorough && let [only] = &self.inbound[..] {
+            if !only.link.has_record() {
+                return false;
+            }
+            moved = only.serving && !shared.sabotage.transfers_held && self.receive_run(shared, 0);
+            if moved {
+                let link = &self.inbound[0].link;
+                link.notify();
+                if !link.has_record() {
+                    return true;
+                }
+            }
+        } else if !thorough && !self.inbound.iter().any(|inbound| inbound.link.has_record()) {
+            return false;
+        }
+        moved | self.serve_all(shared, thorough)
     }
 
+    #[inline(never)]
     fn serve_all(&mut self, shared: &mut Resources, thorough: bool) -> bool {
         if shared.sabotage.transfers_held {
             return false;
@@ -161,16 +176,13 @@ impl Qp {
         let start = self.inbound[position].link.read_position();
         let (mut moved, mut reclaimed) = (false, false);
         while let Some(record) = self.inbound[position].link.peek()? {
-            if record.header.has(flag::ACK)
-                && let Some(outbound) = self.requester.links.first_mut()
-            {
-                outbound.accept_ack(record.header.ack);
-                self.requester.expects_reply = true;
-            }
-            if self.receive_at_once(shared, position, &record).is_none()
-                && self.execute(shared, position, &{ record }, &mut reclaimed)? == Step::Waiting
-            {
-                break;
+            if !(record.header.op == Op::Send && self.receive_run(shared, position)) {
+                if record.header.has(flag::ACK) {
+                    self.requester.accept_piggyback(record.header.ack);
+                }
+                if self.execute(shared, position, &record, &mut reclaimed)? == Step::Waiting {
+                    break;
+                }
             }
             moved = true;
             if self.inbound[position].link.has_lapped(start) {

@@ -51,6 +51,11 @@ impl Sabotage {
         self.hold != Hold::No || self.random.is_some()
     }
 
+    #[inline]
+    pub fn lets_posts_pass(&self) -> bool {
+        self.failures.is_empty() && !self.transfers_held
+    }
+
     /// A linear congruential generator, of which only the high bits are used.
     fn draw(&mut self, bound: u64) -> u64 {
         self.random.as_mut().map_or(0, |state| {

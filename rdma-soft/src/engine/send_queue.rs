@@ -22,24 +22,13 @@ pub(crate) enum Action {
     Invalidate(u32),
 }
 
-/// A posted send request.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Request {
-    pub wr_id: u64,
-    pub action: Action,
-    pub flags: ibv_send_flags,
-    pub elements: u32,
-    /// Its number on the link, once it is transmitted.
-    pub number: u32,
-}
-
-impl Request {
-    #[inline]
-    pub fn opcode_and_length(&self) -> (ibv_wc_opcode, u32) {
-        match &self.action {
-            Action::Bind(_) => (IBV_WC_BIND_MW, 0),
-            Action::Invalidate(_) => (IBV_WC_LOCAL_INV, 0),
-            Action::Transmit { header, .. } => match header.op {
+impl Action {
+    /// The opcode of its completion, and the length of its response.
+    pub fn outcome(&self) -> (ibv_wc_opcode, u32) {
+        match self {
+            Self::Bind(_) => (IBV_WC_BIND_MW, 0),
+            Self::Invalidate(_) => (IBV_WC_LOCAL_INV, 0),
+            Self::Transmit { header, .. } => match header.op {
                 Op::Read => (IBV_WC_RDMA_READ, header.length),
                 Op::CompareSwap => (IBV_WC_COMP_SWAP, header.length),
                 Op::FetchAdd => (IBV_WC_FETCH_ADD, header.length),
@@ -51,9 +40,43 @@ impl Request {
     }
 }
 
+/// What it takes to finish a posted request.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Request {
+    pub wr_id: u64,
+    pub opcode: ibv_wc_opcode,
+    pub flags: ibv_send_flags,
+    pub response_len: u32,
+    /// Its number on the link, once it is transmitted.
+    pub number: u32,
+}
+
+impl Request {
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        matches!(self.opcode, IBV_WC_BIND_MW | IBV_WC_LOCAL_INV)
+    }
+
+    #[inline]
+    pub fn has_response(&self) -> bool {
+        matches!(
+            self.opcode,
+            IBV_WC_RDMA_READ | IBV_WC_COMP_SWAP | IBV_WC_FETCH_ADD
+        )
+    }
+}
+
+/// What it takes to start a request that was not transmitted as it was posted.
+#[derive(Clone, Copy, Debug)]
+struct Plan {
+    action: Action,
+    elements: usize,
+}
+
 /// A ring of requests. The counters wrap, and `released <= finished <= started <= posted`.
 pub(super) struct SendQueue {
     requests: Vec<Request>,
+    plans: Vec<Plan>,
     elements: Vec<ibv_sge>,
     inline: Vec<u8>,
     depth: u32,
@@ -70,15 +93,13 @@ pub(super) struct SendQueue {
 impl SendQueue {
     pub fn new(cap: &ibv_qp_cap) -> Result<Self> {
         let slots = cap.max_send_wr.next_power_of_two() as usize;
-        let blank = Request {
-            wr_id: 0,
+        let blank = Plan {
             action: Action::Invalidate(0),
-            flags: 0,
             elements: 0,
-            number: 0,
         };
         Ok(Self {
-            requests: filled(slots, blank)?,
+            requests: filled(slots, Request::default())?,
+            plans: filled(slots, blank)?,
             elements: filled(slots * cap.max_send_sge as usize, EMPTY_SGE)?,
             inline: filled(slots * cap.max_inline_data as usize, 0)?,
             depth: cap.max_send_wr,
@@ -97,7 +118,7 @@ impl SendQueue {
     }
 
     /// Checks that one more request of this shape fits.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self, flags: ibv_send_flags, elements: usize, length: u64) -> Result<()> {
         require(
             self.posted.wrapping_sub(self.released) < self.depth,
@@ -110,16 +131,18 @@ impl SendQueue {
         require(fits, Errno::INVAL)
     }
 
-    /// Keeps the list of the request that is pushed next, or its bytes if it is inline.
-    pub fn keep<'a>(
+    /// Adds a request to be started later, and keeps its list, or its bytes if it is inline.
+    pub fn push<'a>(
         &mut self,
+        wr_id: u64,
+        action: Action,
         flags: ibv_send_flags,
         list: &[ibv_sge],
         read_inline: impl Fn(&ibv_sge) -> Span<'a>,
     ) {
+        let (slot, (opcode, response_len)) = (self.slot(self.posted), action.outcome());
         if flags & IBV_SEND_INLINE == 0 {
-            let start = self.slot(self.posted) * self.max_sge;
-            self.elements[start..][..list.len()].copy_from_slice(list);
+            self.elements[slot * self.max_sge..][..list.len()].copy_from_slice(list);
         } else {
             let mut room = self.inline_data(self.posted);
             for element in list {
@@ -127,12 +150,32 @@ impl SendQueue {
                 room = room.skip(element.length as usize);
             }
         }
+        self.plans[slot] = Plan {
+            action,
+            elements: list.len(),
+        };
+        self.requests[slot] = Request {
+            wr_id,
+            opcode,
+            flags,
+            response_len,
+            number: 0,
+        };
+        self.posted = self.posted.wrapping_add(1);
     }
 
-    #[inline]
-    pub fn push(&mut self, request: Request) {
+    /// Adds a request that is in the link's ring, as all before it are.
+    #[inline(always)]
+    pub fn push_started(&mut self, request: Request) {
         *self.request(self.posted) = request;
         self.posted = self.posted.wrapping_add(1);
+        self.started = self.posted;
+    }
+
+    /// The action of the first request that is not started.
+    #[inline]
+    pub fn next_action(&self) -> Action {
+        self.plans[self.slot(self.started)].action
     }
 
     #[inline]
@@ -141,11 +184,11 @@ impl SendQueue {
         &mut self.requests[slot]
     }
 
-    /// The list of a request that is not inline.
+    /// The list of a request that was [pushed](Self::push) and is not inline.
     #[inline]
     pub fn list(&self, count: u32) -> &[ibv_sge] {
         let slot = self.slot(count);
-        &self.elements[slot * self.max_sge..][..self.requests[slot].elements as usize]
+        &self.elements[slot * self.max_sge..][..self.plans[slot].elements]
     }
 
     #[inline]

@@ -143,7 +143,6 @@ fn forged_records_cause_no_panic_and_reach_only_registered_memory() {
                     action,
                     flags: 0,
                     list: &list,
-                    may_start: true,
                 },
                 |_| Span::of(&mut []),
             );

@@ -4,6 +4,7 @@
 //! small message costs one cache line. A record that starts near the end of a ring runs on into
 //! spare room instead of wrapping.
 
+use std::convert::Infallible;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -16,8 +17,8 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
 use super::doorbell;
-use super::record::{CELL, Header, Layout, MAX_IN_RING, MAX_PAYLOAD, Op, Position};
-use crate::memory::{Mapping, Span};
+use super::record::{CELL, Header, Layout, MAX_IN_RING, MAX_PAYLOAD, Position};
+use crate::memory::{Mapping, Part, Span};
 use crate::{Result, require};
 
 const RING_CELLS: u32 = 4096;
@@ -37,6 +38,8 @@ const CLOSED: usize = 132;
 const RING: usize = 256;
 const BULK: usize = (RING + RING_CELLS as usize * CELL + MAX_IN_RING).next_multiple_of(4096);
 const HALF: usize = BULK + BULK_CELLS as usize * CELL + MAX_PAYLOAD;
+
+type Half = Part<HALF>;
 
 /// The peer wrote something that this device never would.
 #[derive(Clone, Copy, Debug)]
@@ -62,11 +65,6 @@ pub(crate) struct Record {
 
 impl Record {
     #[inline]
-    pub fn is_whole_send(&self) -> bool {
-        self.layout.short && self.header.op == Op::Send
-    }
-
-    #[inline]
     pub fn payload_len(&self) -> usize {
         self.layout.payload
     }
@@ -75,10 +73,8 @@ impl Record {
 /// One end of a link.
 #[derive(Debug)]
 pub(crate) struct Link {
-    memory: Mapping,
-    /// The offsets of the two halves.
-    ours: usize,
-    theirs: usize,
+    ours: Half,
+    theirs: Half,
     written: Position,
     /// How far the peer was last seen to have read.
     reclaimed: Position,
@@ -116,10 +112,10 @@ impl Link {
             Errno::PROTO,
         )?;
         let (ours, theirs) = if requester { (0, HALF) } else { (HALF, 0) };
+        let memory = Arc::new(Mapping::new(file.as_fd(), 0, 2 * HALF, true)?);
         Ok(Self {
-            memory: Mapping::new(file.as_fd(), 0, 2 * HALF, true)?,
-            ours,
-            theirs,
+            ours: Half::of(memory.clone(), ours)?,
+            theirs: Half::of(memory, theirs)?,
             written: Position::default(),
             reclaimed: Position::default(),
             read: Position::default(),
@@ -129,31 +125,14 @@ impl Link {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn our(&self, word: usize) -> &AtomicU32 {
-        self.memory.atomic_u32(self.ours + word)
+        self.ours.atomic_u32(word)
     }
 
-    #[inline]
+    #[inline(always)]
     fn their(&self, word: usize) -> &AtomicU32 {
-        self.memory.atomic_u32(self.theirs + word)
-    }
-
-    /// The header words of the record at a position.
-    #[inline(always)]
-    fn slot(&self, half: usize, position: Position) -> &[AtomicU64; 4] {
-        let words = self.memory.span().atomics(ring_offset(half, position));
-        words.expect("every cell is aligned and inside the mapping")
-    }
-
-    #[inline(always)]
-    fn payload(&self, half: usize, position: Position, layout: Layout) -> Span<'_> {
-        let offset = if layout.is_bulk() {
-            half + BULK + (position.bulk % BULK_CELLS) as usize * CELL
-        } else {
-            ring_offset(half, position) + layout.payload_offset()
-        };
-        self.memory.span().skip(offset).take(layout.payload)
+        self.theirs.atomic_u32(word)
     }
 
     /// Learns how much the peer has read. It costs a cache miss.
@@ -183,12 +162,12 @@ impl Link {
             return Ok(false);
         }
         // Old payload where the next record will start could pass for its stamp.
-        let following = &self.slot(self.ours, end)[0];
+        let following = &slot(&self.ours, end)[0];
         if following.load(Relaxed) as u32 == stamp(end) {
             following.store(u64::from(!stamp(end)), Relaxed);
         }
-        let slot = self.slot(self.ours, self.written);
-        fill(self.payload(self.ours, self.written, layout))?;
+        let slot = slot(&self.ours, self.written);
+        fill(payload_at(&self.ours, self.written, layout))?;
         if !layout.short {
             slot[3].store(words[3], Relaxed);
             slot[2].store(words[2], Relaxed);
@@ -200,15 +179,25 @@ impl Link {
         Ok(true)
     }
 
-    #[inline]
+    /// Writes a record that holds `bytes`. Gives `false` if there is no room.
+    #[inline(always)]
+    pub fn push_bytes(&mut self, header: &Header, bytes: Span<'_>) -> bool {
+        let Ok(pushed) = self.push(header, bytes.len(), |room| {
+            room.copy_from(bytes);
+            Ok::<(), Infallible>(())
+        });
+        pushed
+    }
+
+    #[inline(always)]
     pub fn has_record(&self) -> bool {
-        self.slot(self.theirs, self.read)[0].load(Relaxed) as u32 == stamp(self.read)
+        slot(&self.theirs, self.read)[0].load(Relaxed) as u32 == stamp(self.read)
     }
 
     /// The next record, which stays in place until it is consumed.
     #[inline(always)]
     pub fn peek(&self) -> std::result::Result<Option<Record>, Corrupt> {
-        let slot = self.slot(self.theirs, self.read);
+        let slot = slot(&self.theirs, self.read);
         let first = slot[0].load(Acquire);
         if first as u32 != stamp(self.read) {
             return Ok(None);
@@ -223,18 +212,40 @@ impl Link {
         Ok(Some(Record { header, layout }))
     }
 
+    /// The next record, if it is all of a SEND that invalidates nothing.
+    #[inline(always)]
+    pub fn peek_whole_send(&self) -> Option<Record> {
+        let slot = slot(&self.theirs, self.read);
+        let first = slot[0].load(Acquire);
+        if first as u32 != stamp(self.read) {
+            return None;
+        }
+        let (header, layout) = Header::decode_whole_send([first, slot[1].load(Relaxed)])?;
+        Some(Record { header, layout })
+    }
+
     /// The payload of the record that was last peeked at.
-    #[inline]
+    #[inline(always)]
     pub fn payload_of(&self, record: &Record) -> Span<'_> {
-        self.payload(self.theirs, self.read, record.layout)
+        payload_at(&self.theirs, self.read, record.layout)
     }
 
     #[inline]
     pub fn consume(&mut self, record: &Record) {
-        let end = record.layout.end(self.read);
-        self.read = end;
-        self.our(CONSUMED).store(end.ring, Release);
-        self.our(BULK_CONSUMED).store(end.bulk, Release);
+        self.pass(record);
+        self.publish_reading();
+    }
+
+    /// Moves on to the next record. The peer may reuse the room after [`Link::publish_reading`].
+    #[inline(always)]
+    pub fn pass(&mut self, record: &Record) {
+        self.read = record.layout.end(self.read);
+    }
+
+    #[inline(always)]
+    pub fn publish_reading(&self) {
+        self.our(CONSUMED).store(self.read.ring, Release);
+        self.our(BULK_CONSUMED).store(self.read.bulk, Release);
     }
 
     #[inline]
@@ -329,9 +340,26 @@ impl Drop for Link {
     }
 }
 
-#[inline]
-fn ring_offset(half: usize, position: Position) -> usize {
-    half + RING + (position.ring % RING_CELLS) as usize * CELL
+/// The header words of the record at a position.
+#[inline(always)]
+fn slot(half: &Half, position: Position) -> &[AtomicU64; 4] {
+    let words = half.span().atomics(ring_offset(position));
+    words.expect("every cell is aligned and inside the mapping")
+}
+
+#[inline(always)]
+fn payload_at(half: &Half, position: Position, layout: Layout) -> Span<'_> {
+    let offset = if layout.is_bulk() {
+        BULK + (position.bulk % BULK_CELLS) as usize * CELL
+    } else {
+        ring_offset(position) + layout.payload_offset()
+    };
+    half.span().skip(offset).take(layout.payload)
+}
+
+#[inline(always)]
+fn ring_offset(position: Position) -> usize {
+    RING + (position.ring % RING_CELLS) as usize * CELL
 }
 
 #[inline]

@@ -96,6 +96,24 @@ impl Header {
         (words, Layout { short, payload })
     }
 
+    /// Decodes only a plain SEND that is one record and invalidates nothing.
+    #[inline(always)]
+    pub(super) fn decode_whole_send(words: [u64; 2]) -> Option<(Self, Layout)> {
+        let [_, _, _, _, op, flags, ..] = words[0].to_le_bytes();
+        let payload = (words[0] >> 48) as usize;
+        let plain = op == Op::Send as u8 && flags & (flag::SHORT | flag::INVALIDATE) == flag::SHORT;
+        let header = Self {
+            op: Op::Send,
+            flags,
+            immediate: words[1] as u32,
+            ack: (words[1] >> 32) as u32,
+            length: payload as u32,
+            ..Self::default()
+        };
+        let short = true;
+        (plain && payload <= MAX_PAYLOAD).then_some((header, Layout { short, payload }))
+    }
+
     #[inline(always)]
     pub(super) fn decode(words: [u64; 4]) -> Option<(Self, Layout)> {
         let [_, _, _, _, op, flags, ..] = words[0].to_le_bytes();
