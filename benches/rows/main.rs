@@ -48,6 +48,8 @@ fn main() -> Result<()> {
         ("pool-threads", Role::Alone) => pool::fixed::ours(2, time),
         ("queue-fixed", Role::Alone) => pool::fixed::array_queue(1, time),
         ("queue-threads", Role::Alone) => pool::fixed::array_queue(2, time),
+        ("pool-mixed", Role::Alone) => pool::mixed::ours(time),
+        ("mimalloc-mixed", Role::Alone) => pool::mixed::mimalloc(time),
 
         (name, Role::Server) if name.starts_with("rpc-") => return rpc::serve(),
         ("rpc-latency", Role::Client(server)) => rpc::measure_echoes(server, 1, 0, time),

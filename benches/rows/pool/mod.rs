@@ -1,6 +1,7 @@
 //! Taking and returning memory.
 
 pub mod fixed;
+pub mod mixed;
 
 use std::time::Duration;
 

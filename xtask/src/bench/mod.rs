@@ -127,6 +127,9 @@ fn measure(row: &Row, rig: &Rig, repeats: u16) -> Outcome {
     });
     match repeats.collect::<Result<Vec<_>>>() {
         Ok(repeats) => Outcome::Measured(Measured::of(row, repeats)),
+        Err(error) if format!("{error:#}").contains("locked-memory limit") => {
+            Outcome::Skipped("it needs more locked memory; raise `ulimit -l`".into())
+        }
         Err(error) => Outcome::Failed(format!("{error:#}")),
     }
 }

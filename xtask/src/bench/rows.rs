@@ -60,6 +60,15 @@ static ROWS: &[Row] = &[
         target: Some(15.0),
     },
     Row {
+        id: "pool-mixed",
+        title: "64 B to 1 MiB, 1,000 live",
+        baseline_title: "mimalloc",
+        unit: OPERATIONS,
+        ours: Probe::Alone("pool-mixed"),
+        baselines: &[Probe::Alone("mimalloc-mixed")],
+        target: Some(1.0),
+    },
+    Row {
         id: "rpc-latency",
         title: "32 B echo, round trip",
         baseline_title: "Raw send and receive",
