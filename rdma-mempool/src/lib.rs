@@ -21,6 +21,7 @@
 
 mod allocator;
 mod backing;
+mod device_allocator;
 mod error;
 mod heap;
 mod leases;
@@ -31,6 +32,7 @@ mod statistics;
 
 pub use allocator::{Allocator, AllocatorBuilder};
 pub use backing::{Backing, Pages};
+pub use device_allocator::DeviceAllocator;
 pub use error::Error;
 pub use leases::{
     EndedLease, Lease, LeaseError, LeaseId, LeasePolicy, LeaseRefused, LeaseTerms, Leases,

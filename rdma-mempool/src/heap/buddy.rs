@@ -97,6 +97,13 @@ impl Buddy {
         runs.map(|(_, run)| run.len()).max().unwrap_or(0)
     }
 
+    /// The first page of every free block, by order.
+    #[cfg(test)]
+    pub(super) fn free_blocks(&self) -> Vec<std::collections::BTreeSet<usize>> {
+        let numbers = |list: &Vec<Page>| list.iter().map(|page| page.number).collect();
+        self.free_lists.iter().map(numbers).collect()
+    }
+
     fn whole_block(&self, pages: usize) -> Option<(RegionId, Range<usize>)> {
         let order = (self.stocked_orders & u64::MAX << pages.ilog2()).trailing_zeros() as usize;
         let first = self.free_lists.get(order)?.last()?;

@@ -4,6 +4,8 @@ mod buddy;
 mod class;
 mod rounding;
 mod slabs;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 

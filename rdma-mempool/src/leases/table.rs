@@ -122,3 +122,52 @@ impl<Time: Copy + Ord, Value> Table<Time, Value> {
         ids
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::cmp::Ordering;
+
+    use super::*;
+
+    thread_local! {
+        static COMPARISONS: Cell<usize> = const { Cell::new(0) };
+    }
+
+    /// Counts how often it is compared, which is the work of expiry without a stopwatch.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    struct CountedTime(u64);
+
+    impl Ord for CountedTime {
+        fn cmp(&self, other: &Self) -> Ordering {
+            COMPARISONS.set(COMPARISONS.get() + 1);
+            self.0.cmp(&other.0)
+        }
+    }
+
+    impl PartialOrd for CountedTime {
+        fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+            Some(self.cmp(other))
+        }
+    }
+
+    #[test]
+    fn the_work_of_expiry_follows_the_entries_that_expire() {
+        let mut table = Table::new();
+        for index in 0..100_000 {
+            let (peer, end) = (index % 7, CountedTime(1 + index * 7_919 % 100_000));
+            table.insert(Entry {
+                peer,
+                bytes: 1,
+                end,
+                value: (),
+            });
+        }
+        for (now, due) in [(0, 0), (1, 1), (11, 10), (1_011, 1_000)] {
+            COMPARISONS.set(0);
+            let ended = std::iter::from_fn(|| table.remove(table.first_due(CountedTime(now))?));
+            assert_eq!(ended.take(100_000).count(), due);
+            assert!(COMPARISONS.get() <= 1 + 16 * due, "{}", COMPARISONS.get());
+        }
+    }
+}

@@ -131,6 +131,25 @@ fn at_the_locked_memory_limit_the_error_names_it_and_the_pool_stays_usable() {
     assert!(pool.try_take().is_ok());
 }
 
+fn trimming_releases_only_idle_regions_and_the_pool_grows_again() {
+    let pool = Pool::new(&domain(), 4096, 64).unwrap();
+    let mut buffers = take_all(&pool);
+    buffers.truncate(1);
+    let before = pool.statistics();
+    assert_eq!(
+        (before.in_use, before.peak, before.pinned),
+        (4096, 64 << 12, 64 << 12)
+    );
+    assert_eq!(pool.trim(), 48 << 12);
+    assert_eq!(
+        (pool.registered_buffers(), registered_bytes()),
+        (16, 16 << 12)
+    );
+    assert_eq!(take_all(&pool).len(), 63);
+    drop(buffers);
+    assert_eq!((pool.trim(), pool.statistics().regions), (64 << 12, 0));
+}
+
 fn taking_and_returning_allocate_nothing() {
     let pool = Pool::new(&domain(), 64, 512).unwrap();
     let mut held = Vec::with_capacity(200);
@@ -148,5 +167,6 @@ roles!(TESTS:
     threads_that_fight_over_a_small_pool_never_share_a_buffer,
     a_dropped_pool_frees_its_memory_with_its_last_buffer_whoever_cached_the_rest,
     at_the_locked_memory_limit_the_error_names_it_and_the_pool_stays_usable,
+    trimming_releases_only_idle_regions_and_the_pool_grows_again,
     taking_and_returning_allocate_nothing,
 );

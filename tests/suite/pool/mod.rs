@@ -1,7 +1,11 @@
 //! The pools of registered memory.
 
 mod allocator;
+mod backing;
+mod ecosystem;
 mod fixed;
+mod leases;
+mod waiting;
 
 use rdma_kit::mempool::Allocator;
 
@@ -16,7 +20,15 @@ fn allocator_with(budget: usize) -> Allocator {
 }
 
 pub fn tests() -> Vec<Role> {
-    [allocator::TESTS, fixed::TESTS].concat()
+    [
+        allocator::TESTS,
+        backing::TESTS,
+        ecosystem::TESTS,
+        fixed::TESTS,
+        leases::TESTS,
+        waiting::TESTS,
+    ]
+    .concat()
 }
 
 pub fn peers() -> Vec<Role> {

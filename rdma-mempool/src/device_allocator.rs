@@ -1,0 +1,161 @@
+//! The allocator of memory that the CPU must not touch.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rdma_core::DeviceBuffer;
+
+use crate::heap::{Heap, Rounding, Shape, Spot, Zone};
+use crate::lending::{Lender, Stock};
+use crate::{Allocation, Error, Request, Statistics};
+
+/// Divides one [`DeviceBuffer`], such as GPU memory or a dma-buf, as an
+/// [`Allocator`](crate::Allocator) divides host memory. Clones share it.
+///
+/// Its bookkeeping is all in host memory. A buffer has exactly the length that was asked for, and
+/// returns when its last share is dropped. It holds whatever its earlier user left, because the
+/// CPU cannot zero it: overwrite it before you let a peer read it.
+#[derive(Clone)]
+pub struct DeviceAllocator {
+    memory: DeviceBuffer,
+    rounding: Rounding,
+    lender: Arc<Lender<Space>>,
+}
+
+/// The addresses of the one region.
+struct Space {
+    heap: Heap,
+    rounding: Rounding,
+}
+
+/// A block of the heap, with its size.
+type Part = (Spot, usize);
+
+struct ReturnOnDrop(Part, Weak<Lender<Space>>);
+
+impl DeviceAllocator {
+    /// Allocates from the whole pages of `memory`. Nothing else should use them meanwhile.
+    pub fn new(memory: DeviceBuffer) -> Result<Self, Error> {
+        let start = usize::try_from(memory.address()).ok();
+        let addresses = start
+            .and_then(|start| Some(start..start.checked_add(memory.len())?))
+            .ok_or_else(|| Error::invalid("the memory's addresses do not fit in a `usize`"))?;
+        let rounding = Rounding::for_region(&addresses)?;
+        let mut heap = Heap::new(&rounding);
+        heap.add_region(0, &addresses, Zone::General);
+        let space = Space {
+            heap,
+            rounding: rounding.clone(),
+        };
+        Ok(Self {
+            memory,
+            rounding,
+            lender: Arc::new(Lender::new(space)),
+        })
+    }
+
+    /// Allocates without waiting. It does not overtake those who wait. Alignment is that of the
+    /// buffer's [address](DeviceBuffer::address), and a zeroed request is refused.
+    pub fn try_allocate(&self, request: impl Into<Request>) -> Result<DeviceBuffer, Error> {
+        let request = request.into();
+        let part = self.lender.take(self.shape(request)?, |_| {})?;
+        self.lend(part, request.len)
+    }
+
+    /// Allocates, waiting in line for as long as there is no room.
+    pub fn allocate(&self, request: impl Into<Request>) -> Allocation<DeviceBuffer> {
+        let (request, allocator) = (request.into(), self.clone());
+        match self.shape(request) {
+            Ok(shape) => Allocation::request(&self.lender, shape, move |part| {
+                allocator.lend(part, request.len)
+            }),
+            Err(error) => Allocation::ready(Err(error)),
+        }
+    }
+
+    /// Like [`allocate`](Self::allocate), but blocks the thread. After `timeout` it fails as
+    /// [`try_allocate`](Self::try_allocate) would have.
+    pub fn allocate_timeout(
+        &self,
+        request: impl Into<Request>,
+        timeout: Duration,
+    ) -> Result<DeviceBuffer, Error> {
+        self.allocate(request).wait(timeout)
+    }
+
+    /// The bytes that it divides, which is also the largest buffer that it gives.
+    pub fn budget(&self) -> usize {
+        self.rounding.budget()
+    }
+
+    /// Its present figures.
+    pub fn statistics(&self) -> Statistics {
+        let region = Statistics {
+            budget: self.budget(),
+            pinned: self.memory.len(),
+            regions: 1,
+            ..Statistics::default()
+        };
+        self.lender.inspect(
+            |&(_, size)| size,
+            |space, census| space.heap.statistics(region).with(census),
+        )
+    }
+
+    fn shape(&self, request: Request) -> Result<Shape, Error> {
+        if request.zeroed {
+            return Err(Error::invalid(
+                "memory that the CPU must not touch cannot be zeroed",
+            ));
+        }
+        self.rounding.shape(request)
+    }
+
+    fn lend(&self, part: Part, len: usize) -> Result<DeviceBuffer, Error> {
+        let guard = ReturnOnDrop(part, Arc::downgrade(&self.lender));
+        let offset = part.0.address - self.memory.address() as usize;
+        let buffer = self.memory.slice(offset..offset + len);
+        buffer
+            .map(|buffer| buffer.guarded_by(guard))
+            .ok_or_else(|| Error::invalid("the block lies outside the allocator's memory"))
+    }
+}
+
+impl Stock for Space {
+    type Request = Shape;
+    type Item = Part;
+
+    fn take(&mut self, shape: Shape) -> Result<Part, Error> {
+        let spot = self.heap.take(shape, Zone::General);
+        Ok((spot.ok_or_else(|| self.exhausted(shape))?, shape.size))
+    }
+
+    fn put(&mut self, (spot, size): Part) {
+        self.heap.put(spot, size);
+    }
+
+    fn exhausted(&self, shape: Shape) -> Error {
+        self.rounding.exhausted(shape)
+    }
+
+    fn expects_returns(&self) -> bool {
+        self.heap.taken_bytes() > 0
+    }
+}
+
+impl Drop for ReturnOnDrop {
+    fn drop(&mut self) {
+        if let Some(lender) = self.1.upgrade() {
+            lender.with_stock(|space| space.put(self.0));
+        }
+    }
+}
+
+impl fmt::Debug for DeviceAllocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceAllocator")
+            .field("budget", &self.budget())
+            .finish()
+    }
+}

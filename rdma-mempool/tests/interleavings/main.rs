@@ -1,0 +1,20 @@
+//! Cross-thread return under every interleaving and memory order that loom can produce.
+//!
+//! The crate's own caches, lender and line of waiters are built here on loom's primitives. Only the
+//! stock is a stand-in: one item, in a queue that needs no lock.
+
+mod primitives;
+
+#[path = "../../src/lending"]
+#[allow(dead_code, reason = "the models use a part of each file")]
+mod lending {
+    use crate::primitives;
+
+    pub mod biased;
+    pub mod lender;
+    #[path = "../../tests/interleavings/models.rs"]
+    mod models;
+    mod waiters;
+}
+
+use rdma_mempool::Error;
