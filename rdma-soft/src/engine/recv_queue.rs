@@ -54,26 +54,27 @@ impl RecvQueue {
     fn post(&mut self, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
         require(list.len() <= self.max_sge, Errno::INVAL)?;
         let slot = self.free.pop().ok_or(Errno::NOMEM)?;
-        let (first, capacity) = match list {
-            [only] => (*only, only.length.into()),
-            _ => self.keep_list(slot, list),
-        };
-        self.slots[slot as usize] = Receive {
+        let receive = |first: &ibv_sge, capacity| Receive {
             wr_id,
             capacity,
-            first,
+            first: *first,
             elements: list.len(),
         };
+        if let [only] = list {
+            self.slots[slot as usize] = receive(only, only.length.into());
+        } else {
+            let capacity = self.keep_list(slot, list);
+            self.slots[slot as usize] = receive(list.first().unwrap_or(&EMPTY_SGE), capacity);
+        }
         self.posted.push_back(slot);
         Ok(())
     }
 
-    /// Gives the list's first element and its capacity.
+    /// Gives the list's capacity.
     #[inline(never)]
-    fn keep_list(&mut self, slot: u32, list: &[ibv_sge]) -> (ibv_sge, u64) {
+    fn keep_list(&mut self, slot: u32, list: &[ibv_sge]) -> u64 {
         self.elements[slot as usize * self.max_sge..][..list.len()].copy_from_slice(list);
-        let lengths = list.iter().map(|element| u64::from(element.length));
-        (*list.first().unwrap_or(&EMPTY_SGE), lengths.sum())
+        list.iter().map(|element| u64::from(element.length)).sum()
     }
 
     #[inline]
