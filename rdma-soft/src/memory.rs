@@ -75,6 +75,23 @@ impl<'a> Span<'a> {
         unsafe { ptr::copy(source.start, self.start, self.len.min(source.len)) }
     }
 
+    /// Starts to fetch the first cache line, for writing if `exclusive`. It is only a hint.
+    #[inline(always)]
+    pub fn prefetch(self, exclusive: bool) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: these instructions change no memory or register, and never fault.
+        unsafe {
+            use std::arch::asm;
+            if exclusive {
+                asm!("prefetchw [{}]", in(reg) self.start, options(nostack, readonly, preserves_flags));
+            } else {
+                asm!("prefetcht0 [{}]", in(reg) self.start, options(nostack, readonly, preserves_flags));
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = exclusive;
+    }
+
     /// The first `count` bytes, or all if there are fewer.
     #[inline]
     pub fn take(self, count: usize) -> Self {

@@ -10,14 +10,16 @@ const WHOLE_CHECK_INTERVAL: u64 = 1024;
 
 #[inline]
 pub fn small(number: u64) -> [u8; SMALL_BYTES] {
-    let mut bytes = [0x5a; SMALL_BYTES];
-    bytes[..8].copy_from_slice(&number.to_le_bytes());
+    let mut bytes = [0; SMALL_BYTES];
+    bytes.as_chunks_mut().0.fill(number.to_le_bytes());
     bytes
 }
 
 #[inline]
 pub fn verify_small(bytes: &[u8], number: u64) -> Result<()> {
-    ensure!(bytes == small(number), "payload {number} arrived wrong");
+    let is_number = |word: &[u8; 8]| u64::from_le_bytes(*word) == number;
+    let intact = bytes.len() == SMALL_BYTES && bytes.as_chunks().0.iter().all(is_number);
+    ensure!(intact, "payload {number} arrived wrong");
     Ok(())
 }
 

@@ -2,13 +2,12 @@
 
 #include <infiniband/verbs.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { BATCH = 16, SMALL_BYTES = 32, RECEIVE_BYTES = 64, SIGNAL_INTERVAL = 64 };
 static const uint64_t SEND_ID = UINT64_MAX;
 
 struct message {
-	unsigned char bytes[SMALL_BYTES];
+	uint64_t words[SMALL_BYTES / 8];
 };
 
 struct echo {
@@ -22,12 +21,10 @@ struct echo {
 	struct ibv_send_wr requests[BATCH];
 };
 
-static inline struct message small_payload(uint64_t number)
+static inline int is_numbered(const struct message *message, uint64_t number)
 {
-	struct message message;
-	memset(&message, 0x5a, sizeof message);
-	memcpy(&message, &number, sizeof number);
-	return message;
+	const uint64_t *words = message->words;
+	return words[0] == number && words[1] == number && words[2] == number && words[3] == number;
 }
 
 static inline int receive(struct echo *echo, uint64_t index)
@@ -66,7 +63,8 @@ int echo_send(struct echo *echo, int count)
 {
 	struct ibv_send_wr *refused;
 	for (int i = 0; i < count; i++) {
-		echo->messages[i] = small_payload(echo->sent++);
+		uint64_t number = echo->sent++;
+		echo->messages[i] = (struct message){ { number, number, number, number } };
 		echo->requests[i].next = i + 1 < count ? &echo->requests[i + 1] : NULL;
 		echo->requests[i].send_flags =
 			IBV_SEND_INLINE | (echo->sent % SIGNAL_INTERVAL ? 0 : IBV_SEND_SIGNALED);
@@ -85,9 +83,8 @@ int echo_turn(struct echo *echo)
 			return -1;
 		if (index == SEND_ID)
 			continue;
-		struct message expected = small_payload(echo->received++);
-		if (entries[i].byte_len != SMALL_BYTES ||
-		    memcmp(echo->memory + index * RECEIVE_BYTES, &expected, SMALL_BYTES) ||
+		const void *message = echo->memory + index * RECEIVE_BYTES;
+		if (entries[i].byte_len != SMALL_BYTES || !is_numbered(message, echo->received++) ||
 		    receive(echo, index))
 			return -1;
 		count++;

@@ -234,6 +234,7 @@ pub(super) unsafe extern "C" fn post_send(
     // SAFETY: the caller passes a list of well-formed requests.
     let status = unsafe {
         if let Some(mut lane) = engine.lane(qp.index) {
+            lane.expect(std::iter::successors(list.as_ref(), |wr| wr.next.as_ref()));
             while let Some(wr) = list.as_ref()
                 && transmit(&mut lane, wr).is_some()
             {

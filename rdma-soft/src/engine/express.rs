@@ -15,6 +15,9 @@ use super::{Engine, Resources};
 use crate::memory::Span;
 use crate::wire::{Header, MAX_PAYLOAD, Op, flag};
 
+/// How many cells of a ring are fetched at once. One by one, each would wait for the peer's cache.
+const LOOK_AHEAD: u32 = 16;
+
 /// Writes requests straight from the program's memory into the ring.
 pub(crate) struct Lane<'a> {
     sends: &'a mut SendQueue,
@@ -54,6 +57,14 @@ impl Engine {
 }
 
 impl Lane<'_> {
+    /// Fetches a cell for each of the first requests that are about to be transmitted.
+    #[inline(always)]
+    pub fn expect(&self, requests: impl Iterator) {
+        (0..4 * LOOK_AHEAD)
+            .zip(requests)
+            .for_each(|(ahead, _)| self.outbound.link.prepare_to_write(ahead));
+    }
+
     /// Transmits a SEND or a WRITE of one element.
     #[inline(always)]
     pub fn transmit<'a>(
@@ -119,6 +130,10 @@ impl Qp {
                 (shared.keys).local(queue.pd, &receive.first, IBV_ACCESS_LOCAL_WRITE)
         {
             let header = &record.header;
+            // One message is often alone, but a second is the sign of a list.
+            if count % LOOK_AHEAD == 1 {
+                (1..=LOOK_AHEAD).for_each(|ahead| inbound.link.prepare_to_read(ahead));
+            }
             memory.copy_from(inbound.link.payload_of(&record));
             inbound.link.pass(&record);
             cq.entries.push_back(Completion {

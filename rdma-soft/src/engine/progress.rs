@@ -14,9 +14,13 @@ use super::responder::Inbound;
 use super::{Engine, Resources, qp_index};
 use crate::wire::Token;
 
-/// With more active QPs than this, those that stay idle are parked to keep polls short.
+/// In a context with more QPs than this, those that stay idle are parked to keep polls short.
 const ALWAYS_ACTIVE: usize = 4;
-const IDLE_POLLS_BEFORE_PARKING: u32 = 1 << 14;
+/// How long a QP may idle, in looks at any QP: about a millisecond, however many are active.
+const LOOKS_BEFORE_PARKING: usize = 1 << 15;
+/// Among many parked QPs, a look at one misses every cache. So while others are busy, only one
+/// poll in this many takes it.
+const POLLS_PER_PARKED_LOOK: u32 = 64;
 
 /// A program that polls only now and then, such as one that spins on memory, keeps its peer
 /// waiting. Once caught at that, it is not relied on for this many wake-ups.
@@ -30,6 +34,7 @@ pub(super) struct Schedule {
     active: Vec<u32>,
     all: Vec<u32>,
     cursor: usize,
+    polls: u32,
 }
 
 impl Schedule {
@@ -100,36 +105,50 @@ impl Qp {
 
 impl Engine {
     /// The progress that a poll of any CQ makes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self) {
         self.shared.signals.note_attention();
-        let (schedule, mut idle) = (&mut self.schedule, false);
-        for &index in &schedule.active {
+        let (mut shortest_idle, mut longest_idle) = (u32::MAX, 0);
+        for &index in &self.schedule.active {
             let qp = &mut self.qps[index];
-            qp.idle_polls = if qp.advance(&mut self.shared, false) {
+            let moved = qp.advance(&mut self.shared, false);
+            qp.idle_polls = if moved {
                 0
             } else {
                 qp.idle_polls.saturating_add(1)
             };
-            idle |= qp.idle_polls > IDLE_POLLS_BEFORE_PARKING;
+            shortest_idle = shortest_idle.min(qp.idle_polls);
+            longest_idle = longest_idle.max(qp.idle_polls);
         }
-        if schedule.active.len() < schedule.all.len() {
-            // A look at one parked QP often saves waiting for the agent.
-            schedule.cursor = if schedule.cursor + 1 < schedule.all.len() {
-                schedule.cursor + 1
-            } else {
-                0
-            };
-            let qp = &mut self.qps[schedule.all[schedule.cursor]];
-            if qp.parked {
-                qp.advance(&mut self.shared, false);
+        let (active, all) = (self.schedule.active.len(), self.schedule.all.len());
+        if active < all {
+            self.schedule.polls = self.schedule.polls.wrapping_add(1);
+            let cheap = all <= ALWAYS_ACTIVE || shortest_idle > POLLS_PER_PARKED_LOOK;
+            if cheap || self.schedule.polls.is_multiple_of(POLLS_PER_PARKED_LOOK) {
+                self.look_at_a_parked_qp();
             }
         }
-        if idle && schedule.active.len() > ALWAYS_ACTIVE {
-            self.park_where(|qp, _| qp.idle_polls > IDLE_POLLS_BEFORE_PARKING);
+        let is_stale = |polls: u32| (polls as usize).saturating_mul(active) > LOOKS_BEFORE_PARKING;
+        if all > ALWAYS_ACTIVE && active > 1 && is_stale(longest_idle) {
+            self.park_where(|qp, _| is_stale(qp.idle_polls));
         }
     }
 
+    /// This often saves waiting for the agent.
+    #[inline(never)]
+    fn look_at_a_parked_qp(&mut self) {
+        let schedule = &mut self.schedule;
+        schedule.cursor += 1;
+        if schedule.cursor >= schedule.all.len() {
+            schedule.cursor = 0;
+        }
+        let qp = &mut self.qps[schedule.all[schedule.cursor]];
+        if qp.parked {
+            qp.advance(&mut self.shared, false);
+        }
+    }
+
+    #[inline(never)]
     pub(super) fn park_where(&mut self, chosen: impl Fn(&Qp, &Resources) -> bool) {
         self.schedule.active.retain(|&index| {
             let qp = &mut self.qps[index];

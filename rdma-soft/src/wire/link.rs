@@ -179,6 +179,18 @@ impl Link {
         Ok(true)
     }
 
+    /// Asks for the cell that lies `ahead` of the next record, which is about to be written.
+    #[inline(always)]
+    pub fn prepare_to_write(&self, ahead: u32) {
+        cell_after(&self.ours, self.written, ahead).prefetch(true);
+    }
+
+    /// Asks for the cell that lies `ahead` of the next record, which has probably been written.
+    #[inline(always)]
+    pub fn prepare_to_read(&self, ahead: u32) {
+        cell_after(&self.theirs, self.read, ahead).prefetch(false);
+    }
+
     /// Writes a record that holds `bytes`. Gives `false` if there is no room.
     #[inline(always)]
     pub fn push_bytes(&mut self, header: &Header, bytes: Span<'_>) -> bool {
@@ -355,6 +367,12 @@ fn payload_at(half: &Half, position: Position, layout: Layout) -> Span<'_> {
         ring_offset(position) + layout.payload_offset()
     };
     half.span().skip(offset).take(layout.payload)
+}
+
+#[inline(always)]
+fn cell_after(half: &Half, mut position: Position, cells: u32) -> Span<'_> {
+    position.ring = position.ring.wrapping_add(cells);
+    half.span().skip(ring_offset(position))
 }
 
 #[inline(always)]
