@@ -73,6 +73,21 @@ fn take_and_return(criterion: &mut Criterion) {
     }
 }
 
+/// Takes several buffers before it returns them, as a batch of requests does.
+fn bursts(criterion: &mut Criterion) {
+    let pool = Pool::new(&domain(), BUFFER_BYTES, BUFFERS).unwrap();
+    let mut group = criterion.benchmark_group("pool-burst");
+    for burst in [16, 256] {
+        let mut held = Vec::with_capacity(burst);
+        group.bench_function(BenchmarkId::new("Pool", burst), |bencher| {
+            bencher.iter(|| {
+                held.extend((0..burst).map(|_| pool.try_take().unwrap()));
+                black_box(&mut held).clear();
+            });
+        });
+    }
+}
+
 struct Mimalloced(*mut u8, Layout);
 
 #[allow(unsafe_code, reason = "calls an allocator")]
@@ -171,6 +186,6 @@ criterion_group! {
     config = Criterion::default()
         .warm_up_time(Duration::from_millis(500))
         .measurement_time(Duration::from_secs(2));
-    targets = take_and_return, mixed_sizes, lease_expiry
+    targets = take_and_return, bursts, mixed_sizes, lease_expiry
 }
 criterion_main!(benches);

@@ -11,6 +11,8 @@ use super::{Block, Home, MemoryOptions};
 use crate::error::invalid;
 use crate::{ProtectionDomain, Result};
 
+const MAX_NEW_SPARES: usize = 1024;
+
 /// Registered memory that lends any part of itself as a [`Block`], and never one part twice.
 ///
 /// So an allocator built on it needs no `unsafe`, and its mistakes are refused. The memory is
@@ -19,6 +21,9 @@ pub struct Arena {
     /// Never viewed as bytes.
     whole: Block,
     lent: Occupancy,
+    /// Blocks to lend without an allocation. Their ranges mean nothing until then.
+    spare: Vec<Block>,
+    blocks_made: usize,
 }
 
 impl Arena {
@@ -43,6 +48,8 @@ impl Arena {
         Ok(Self {
             lent: Occupancy::new(whole.addresses()),
             whole,
+            spare: Vec::new(),
+            blocks_made: 0,
         })
     }
 
@@ -54,14 +61,15 @@ impl Arena {
     /// Lends these addresses, unless they are empty, lie outside the arena, or share an aligned
     /// 64 bytes with a block that has not been [taken back](Self::take_back).
     pub fn lend(&mut self, addresses: Range<usize>) -> Option<Block> {
+        if self.spare.is_empty() {
+            self.make_spares();
+        }
+        let spare = self.spare.pop_if(|_| self.lent.claim(&addresses))?;
         let base = self.whole.addresses().start;
-        self.lent.claim(&addresses).then(|| {
-            // SAFETY: the claim shows that the range is within the whole and has no other user.
-            unsafe {
-                self.whole
-                    .part(addresses.start - base..addresses.end - base)
-            }
-        })
+        let range = addresses.start - base..addresses.end - base;
+        // SAFETY: the claim shows that the range is within the whole and has no other user. Spare
+        // blocks are of this region.
+        Some(unsafe { self.whole.part_reusing(range, spare) })
     }
 
     /// Makes a block's addresses available again. Another arena's block is returned.
@@ -70,7 +78,20 @@ impl Arena {
             return Err(block);
         }
         self.lent.release(&block.addresses());
+        self.spare.push(block);
         Ok(())
+    }
+
+    /// Doubles their number, so that a workload soon stops allocating.
+    #[cold]
+    fn make_spares(&mut self) {
+        let count = self.blocks_made.clamp(1, MAX_NEW_SPARES);
+        self.blocks_made += count;
+        self.spare.reserve(self.blocks_made);
+        // SAFETY: an empty range has no other user.
+        let empty_block = || unsafe { self.whole.part(0..0) };
+        self.spare
+            .extend(std::iter::repeat_with(empty_block).take(count));
     }
 }
 

@@ -24,6 +24,12 @@ pub trait Home: Any + Send + Sync {
     ///
     /// It takes no `&self`, because the block may be all that keeps `Self` alive.
     fn take_back(block: Block);
+
+    /// A number that each block carries as its [`tag`](Block::tag), which is quicker to reach than
+    /// [`Block::home`]. It is read once, when the region is made.
+    fn tag(&self) -> u64 {
+        0
+    }
 }
 
 /// The home of memory that belongs to no pool.
@@ -34,10 +40,15 @@ impl Home for Homeless {
 }
 
 /// Registered memory at rest: what a pool stores. The region is freed with its last block.
-pub struct Block {
+pub struct Block(Box<Extent>);
+
+/// Boxed, so that a block is one word and a buffer two. They then move in registers, where wider
+/// values move through the stack and stall on it.
+struct Extent {
     region: Arc<Region>,
     start: NonNull<u8>,
     size: usize,
+    tag: u64,
 }
 
 // SAFETY: a block is the only owner of its range, like a `Box<[u8]>`.
@@ -99,35 +110,37 @@ impl Block {
     /// The home that its region was given, if it is an `H`.
     #[inline]
     pub fn home<H: Home>(&self) -> Option<&H> {
-        self.region.home()
+        self.0.region.home()
+    }
+
+    /// Its home's [`tag`](Home::tag).
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.0.tag
     }
 
     /// Its size in bytes.
     #[inline]
     pub fn size(&self) -> usize {
-        self.size
+        self.0.size
     }
 
     /// Where it lies in the address space.
     #[inline]
     pub fn addresses(&self) -> Range<usize> {
-        self.start.addr().get()..self.start.addr().get() + self.size
+        self.0.start.addr().get()..self.0.start.addr().get() + self.0.size
     }
 
     /// Divides it at `middle`, or at its end. A pool gets the whole back once both parts are gone.
     pub(super) fn split(self, middle: usize) -> (Self, Self) {
-        let (start, size, middle) = (self.start, self.size, middle.min(self.size));
+        let (start, size, middle) = (self.0.start, self.size(), middle.min(self.size()));
         let whole = match self.home::<Homeless>() {
             Some(_) => self,
             None => {
-                let other_keys = self.region.other_keys.clone();
+                let other_keys = self.0.region.other_keys.clone();
                 let mut region = Region::new(self.keys().clone(), Buffer::from(self), Homeless);
                 region.other_keys = other_keys;
-                Self {
-                    region: Arc::new(region),
-                    start,
-                    size,
-                }
+                Self::new(Arc::new(region), start, size)
             }
         };
         // SAFETY: the parts are disjoint and within the whole, which is not used again.
@@ -136,78 +149,88 @@ impl Block {
 
     /// Gives the `T` that was adopted if this is the region's last block, or `None` if it is leaked.
     pub(super) fn into_owner<T: 'static>(self) -> Result<Option<T>, Self> {
-        if !self.region.is_owned_by::<T>() {
+        if !self.0.region.is_owned_by::<T>() {
             return Err(self);
         }
-        let Self {
+        let Extent {
             region,
             start,
             size,
-        } = self;
+            ..
+        } = *self.0;
         Arc::try_unwrap(region)
             .map(Region::into_owner)
-            .map_err(|region| Self {
-                region,
-                start,
-                size,
-            })
+            .map_err(|region| Self::new(region, start, size))
     }
 
     #[inline]
     pub(super) fn start(&self) -> *mut u8 {
-        self.start.as_ptr()
+        self.0.start.as_ptr()
     }
 
     #[inline]
     pub(super) fn keys(&self) -> &Keys {
-        &self.region.keys
+        &self.0.region.keys
     }
 
     /// Its keys in `domain`, if it is registered there.
     #[inline]
     pub(super) fn keys_in(&self, domain: &ProtectionDomain) -> Option<&Keys> {
-        if self.region.keys.domain == *domain {
-            return Some(&self.region.keys);
+        if self.0.region.keys.domain == *domain {
+            return Some(&self.0.region.keys);
         }
         std::hint::cold_path();
-        let mut others = self.region.other_keys.iter();
+        let mut others = self.0.region.other_keys.iter();
         others.find(|keys| keys.domain == *domain)
     }
 
     pub(super) fn shares_region_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.region, &other.region)
+        Arc::ptr_eq(&self.0.region, &other.0.region)
     }
 
     #[inline]
     pub(super) fn go_home(self) {
-        (self.region.take_back)(self);
+        (self.0.region.take_back)(self);
     }
 
     pub(super) fn whole((region, bytes): (Region, NonNull<[u8]>)) -> Self {
-        Self {
-            region: Arc::new(region),
-            start: bytes.cast(),
-            size: bytes.len(),
-        }
+        Self::new(Arc::new(region), bytes.cast(), bytes.len())
     }
 
     /// # Safety
     /// The range must lie within this block, and have no other user.
     pub(super) unsafe fn part(&self, range: Range<usize>) -> Self {
-        Self {
-            region: self.region.clone(),
-            // SAFETY: the caller keeps the range in bounds.
-            start: unsafe { self.start.add(range.start) },
-            size: range.len(),
-        }
+        // SAFETY: the caller keeps the range in bounds.
+        let start = unsafe { self.0.start.add(range.start) };
+        Self::new(self.0.region.clone(), start, range.len())
+    }
+
+    /// Like [`part`](Self::part), but makes it of `spare`, which saves an allocation.
+    ///
+    /// # Safety
+    /// As for `part`, and `spare` must be of the same region.
+    pub(super) unsafe fn part_reusing(&self, range: Range<usize>, mut spare: Self) -> Self {
+        // SAFETY: the caller keeps the range in bounds.
+        spare.0.start = unsafe { self.0.start.add(range.start) };
+        spare.0.size = range.len();
+        spare
+    }
+
+    fn new(region: Arc<Region>, start: NonNull<u8>, size: usize) -> Self {
+        Self(Box::new(Extent {
+            tag: region.tag,
+            region,
+            start,
+            size,
+        }))
     }
 }
 
 impl fmt::Debug for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Block")
-            .field("start", &self.start)
-            .field("size", &self.size)
+            .field("start", &self.0.start)
+            .field("size", &self.0.size)
             .finish()
     }
 }

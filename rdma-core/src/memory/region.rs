@@ -17,6 +17,7 @@ pub(super) struct Region {
     /// For the domains after the first.
     pub(super) other_keys: Vec<Keys>,
     pub(super) take_back: fn(Block),
+    pub(super) tag: u64,
     home_type: TypeId,
     home: Anything,
     /// A `Registered<Lender<_>>`, inside one more `Registered` for each further domain; or the
@@ -110,6 +111,7 @@ impl Region {
             keys,
             other_keys: Vec::new(),
             take_back: H::take_back,
+            tag: home.tag(),
             home_type: TypeId::of::<H>(),
             home: Box::new(home),
             backing: Box::new(backing),

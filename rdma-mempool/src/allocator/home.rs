@@ -7,7 +7,7 @@ use rdma_core::{Block, Home};
 use super::regions::Regions;
 use crate::heap::{RegionId, Rounding, class_of};
 use crate::lending::thread_cache::{CacheId, MAX_SHELVED};
-use crate::lending::{Lender, Stock};
+use crate::lending::{Lender, Shelf, Stock};
 
 /// The share of the budget that one thread may cache in one class.
 const SHELF_SHARE: usize = 32;
@@ -33,6 +33,11 @@ impl Link {
     }
 }
 
+#[inline]
+pub(super) fn shelf_for(size: usize) -> Shelf {
+    Shelf::Class(class_of(size))
+}
+
 /// How many blocks of `size` one thread may cache. It is 0 above the classes, so the cached path
 /// need not check for those.
 pub(super) fn shelf_limit(rounding: &Rounding, size: usize) -> usize {
@@ -43,17 +48,15 @@ pub(super) fn shelf_limit(rounding: &Rounding, size: usize) -> usize {
 }
 
 impl Home for RegionHome {
-    #[inline]
     fn take_back(block: Block) {
-        if let Some(caches) = block.home::<Self>().map(|home| home.link.caches)
-            && let Some(block) = caches.push(class_of(block.size()), block)
-        {
-            take_back_to_heap(caches, block);
-        }
+        CacheId(block.tag()).push(shelf_for(block.size()), block, take_back_to_heap);
+    }
+
+    fn tag(&self) -> u64 {
+        self.link.caches.0
     }
 }
 
-#[cold]
 fn take_back_to_heap(caches: CacheId, block: Block) {
     let Some(lender) = block
         .home::<RegionHome>()
@@ -64,8 +67,8 @@ fn take_back_to_heap(caches: CacheId, block: Block) {
     let size = block.size();
     let limit = lender.with_stock(|regions| {
         regions.put(block);
-        caches.spill(class_of(size), |older| regions.put(older));
+        caches.spill(shelf_for(size), |older| regions.put(older));
         shelf_limit(regions.rounding(), size)
     });
-    caches.prepare(&lender, class_of(size), limit);
+    caches.prepare(&lender, shelf_for(size), limit);
 }

@@ -13,7 +13,7 @@ use rdma_core::{Block, Buffer, ProtectionDomain};
 pub use builder::AllocatorBuilder;
 use regions::Regions;
 
-use crate::heap::{PAGE, Rounding, class_of};
+use crate::heap::{PAGE, Rounding};
 use crate::lending::Lender;
 use crate::lending::thread_cache::CacheId;
 use crate::{Allocation, Error, Request, Statistics};
@@ -63,10 +63,11 @@ impl Allocator {
     #[inline]
     pub fn try_allocate(&self, request: impl Into<Request>) -> Result<Buffer, Error> {
         let request = request.into();
-        match self.take_cached(request) {
-            Some(block) => finish(block, request),
-            None => self.take_from_heap(request),
-        }
+        let block = match self.take_cached(request) {
+            Some(block) => block,
+            None => self.take_from_heap(request)?,
+        };
+        Ok(finish(block, request))
     }
 
     /// Allocates, waiting in line for as long as there is no room.
@@ -121,32 +122,35 @@ impl Allocator {
             _ if align <= PAGE => len.max(1).checked_next_multiple_of(align)?,
             _ => return None,
         };
-        self.caches.pop(class_of(size))
+        self.caches.pop_quickly(home::shelf_for(size))
     }
 
     #[cold]
-    fn take_from_heap(&self, request: Request) -> Result<Buffer, Error> {
+    fn take_from_heap(&self, request: Request) -> Result<Block, Error> {
         let shape = self.rounding.shape(request)?;
         let (shelf, limit) = (
-            class_of(shape.size),
+            home::shelf_for(shape.size),
             home::shelf_limit(&self.rounding, shape.size),
         );
+        let cacheable = limit > 0 && shape.align <= PAGE;
+        if cacheable && let Some(block) = self.caches.pop(shelf) {
+            return Ok(block);
+        }
         self.caches.prepare(&self.lender, shelf, limit);
-        let block = self.lender.take(shape, |regions| {
-            if shape.align <= PAGE {
+        self.lender.take(shape, |regions| {
+            if cacheable {
                 self.caches.refill(shelf, REFILL_BYTES / shape.size, || {
                     regions.take_free(shape, shape.zone)
                 });
             }
-        })?;
-        finish(block, request)
+        })
     }
 
     #[cold]
     fn join_line(&self, request: Request) -> Allocation {
         match self.rounding.shape(request) {
             Ok(shape) => {
-                Allocation::request(&self.lender, shape, move |block| finish(block, request))
+                Allocation::request(&self.lender, shape, move |block| Ok(finish(block, request)))
             }
             Err(error) => Allocation::ready(Err(error)),
         }
@@ -154,12 +158,18 @@ impl Allocator {
 }
 
 #[inline]
-fn finish(block: Block, request: Request) -> Result<Buffer, Error> {
-    let mut buffer = Buffer::from(block);
+fn finish(block: Block, request: Request) -> Buffer {
     if request.zeroed {
-        buffer.resize(request.len, 0)?;
+        zeroed(block, request.len)
+    } else {
+        block.into()
     }
-    Ok(buffer)
+}
+
+fn zeroed(block: Block, len: usize) -> Buffer {
+    let mut buffer = Buffer::from(block);
+    let _always_fits = buffer.resize(len, 0);
+    buffer
 }
 
 impl fmt::Debug for Allocator {

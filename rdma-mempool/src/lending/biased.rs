@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code, reason = "a lock")]
 
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
 use super::primitives::{
@@ -23,7 +24,10 @@ struct Shared<T> {
 // SAFETY: the flags let one side in at a time.
 unsafe impl<T: Send> Sync for Shared<T> {}
 
-pub(crate) struct Owner<T>(Arc<Shared<T>>);
+pub(super) struct Owner<T>(Arc<Shared<T>>);
+
+/// An [`Owner`] without its lifetime.
+pub(super) struct RawOwner<T>(NonNull<Shared<T>>);
 
 pub(super) struct Visitor<T>(Arc<Shared<T>>);
 
@@ -49,23 +53,44 @@ impl Drop for Lower<'_> {
     }
 }
 
-impl<T> Owner<T> {
-    /// Runs `action`, unless the cell is closed. A visitor waits for it, so it must not block.
-    #[inline]
-    pub(crate) fn enter<R>(&mut self, action: impl FnOnce(&mut T) -> R) -> Option<R> {
-        let shared = &*self.0;
+impl<T> RawOwner<T> {
+    /// # Safety
+    /// Its `Owner` must live, and nothing else may enter as that owner, until this returns.
+    #[inline(always)]
+    pub(super) unsafe fn enter<R>(self, action: impl FnOnce(&mut T) -> R) -> Option<R> {
+        // SAFETY: the `Owner` keeps it alive.
+        let shared = unsafe { self.0.as_ref() };
         shared.owner_inside.store(true, Ordering::Relaxed);
         let _leave = Lower(&shared.owner_inside);
         light_fence();
         if shared.closed.load(Ordering::Acquire) {
+            std::hint::cold_path();
             return None;
         }
-        // SAFETY: a visitor that closes the cell from now on will see our flag, and wait.
-        Some(
-            shared
-                .value
-                .with_mut(|value| action(unsafe { &mut *value })),
-        )
+        Some(shared.value.with_mut(|value| {
+            // SAFETY: a visitor that closes the cell from now on will see our flag, and wait.
+            action(unsafe { &mut *value })
+        }))
+    }
+}
+
+impl<T> Clone for RawOwner<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for RawOwner<T> {}
+
+impl<T> Owner<T> {
+    /// Runs `action`, unless the cell is closed. A visitor waits for it, so it must not block.
+    pub(super) fn enter<R>(&mut self, action: impl FnOnce(&mut T) -> R) -> Option<R> {
+        // SAFETY: we hold the owner exclusively.
+        unsafe { self.as_raw().enter(action) }
+    }
+
+    pub(super) fn as_raw(&mut self) -> RawOwner<T> {
+        RawOwner(NonNull::from(&*self.0))
     }
 
     pub(super) fn is_alone(&self) -> bool {

@@ -9,19 +9,14 @@ use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
 
 use super::biased::{self, Owner, Visitor};
+use super::cache::Cache;
 use super::primitives::{AtomicBool, Mutex, MutexGuard, fence};
 use super::waiters::{Ticket, Waiters};
 use crate::Error;
 
-/// How many kinds of item a cache tells apart.
-const SHELVES: usize = 64;
-
 /// Closing the caches takes a system call, so they stay closed until this many requests in a row
 /// have been met.
 const CALM_REQUESTS: u32 = 64;
-
-/// One thread's stacks of free items. A stack's capacity is its limit.
-pub(crate) type Cache<Item> = [Vec<Item>; SHELVES];
 
 /// The memory behind a [`Lender`].
 pub(crate) trait Stock {
@@ -125,11 +120,11 @@ impl<S: Stock> Lender<S> {
     }
 
     /// A cache for the calling thread, if there can be one now.
-    pub(crate) fn new_cache(&self) -> Option<Owner<Cache<S::Item>>> {
+    pub(super) fn new_cache(&self) -> Option<Owner<Cache<S::Item>>> {
         if self.is_scarce() {
             return None;
         }
-        let (owner, visitor) = biased::cell(std::array::from_fn(|_| Vec::new()))?;
+        let (owner, visitor) = biased::cell(Cache::new())?;
         let state = &mut *self.lock();
         let finished = state.caches.extract_if(.., |cache| cache.is_alone());
         empty_into(&mut state.stock, &mut finished.collect::<Vec<_>>());
@@ -152,7 +147,7 @@ impl<S: Stock> Lender<S> {
             waits: state.waiters.ever_joined(),
         };
         Visitor::close_all(&mut state.caches, |cache| {
-            census.cached_bytes += cache.iter().flatten().map(&size_of).sum::<usize>();
+            census.cached_bytes += cache.iter().map(&size_of).sum::<usize>();
         });
         let result = report(&state.stock, census);
         self.reopen_unless_scarce(&mut state);
@@ -257,7 +252,6 @@ impl<S: Stock> Drop for State<S> {
 
 fn empty_into<S: Stock>(stock: &mut S, caches: &mut [Visitor<Cache<S::Item>>]) {
     Visitor::close_all(caches, |cache| {
-        let items = cache.iter_mut().flat_map(|shelf| shelf.drain(..));
-        items.for_each(|item| stock.put(item));
+        cache.drain().for_each(|item| stock.put(item))
     });
 }

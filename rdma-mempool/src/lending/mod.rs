@@ -2,12 +2,15 @@
 
 mod allocation;
 mod biased;
+mod cache;
+mod directory;
 mod lender;
 mod primitives;
 pub(crate) mod thread_cache;
 mod waiters;
 
 pub use allocation::Allocation;
+pub(crate) use cache::Shelf;
 pub(crate) use lender::{Census, Lender, Stock};
 
 #[cfg(test)]

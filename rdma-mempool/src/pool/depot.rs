@@ -8,11 +8,8 @@ use super::free_list::FreeList;
 use super::regions::Regions;
 use crate::Error;
 use crate::backing::Source;
-use crate::lending::Lender;
 use crate::lending::thread_cache::{CacheId, MAX_SHELVED};
-
-/// A pool has one size, so it uses one shelf of each cache.
-pub(super) const SHELF: usize = 0;
+use crate::lending::{Lender, Shelf};
 
 pub(super) struct Depot {
     pub(super) caches: CacheId,
@@ -44,15 +41,19 @@ impl Depot {
         })
     }
 
-    /// Takes a block for a thread whose cache is empty, and refills half of that cache.
+    /// Takes a block that the quick path did not find, and refills half of the thread's cache.
     #[cold]
     pub(super) fn take(&self) -> Result<Block, Error> {
+        if let Some(block) = self.caches.pop(Shelf::Only) {
+            return Ok(block);
+        }
         let unclaimed = (!self.lender.is_scarce())
             .then(|| self.free.pop())
             .flatten();
         let block = unclaimed.map_or_else(|| self.lender.take((), |_| {}), Ok)?;
         self.prepare_cache();
-        self.caches.refill(SHELF, MAX_SHELVED, || self.free.pop());
+        self.caches
+            .refill(Shelf::Only, MAX_SHELVED, || self.free.pop());
         self.free.note_peak();
         Ok(block)
     }
@@ -60,7 +61,7 @@ impl Depot {
     fn put(&self, block: Block) {
         let store = |block| self.free.push(block);
         store(block);
-        self.caches.spill(SHELF, store);
+        self.caches.spill(Shelf::Only, store);
         self.lender.announce_return();
         self.prepare_cache();
     }
@@ -68,23 +69,21 @@ impl Depot {
     /// A small pool gets small caches, or none, so that its threads rarely have to reclaim.
     fn prepare_cache(&self) {
         let limit = MAX_SHELVED.min(self.free.capacity() / 8);
-        self.caches.prepare(&self.lender, SHELF, limit);
+        self.caches.prepare(&self.lender, Shelf::Only, limit);
     }
 }
 
 impl Home for RegionHome {
-    #[inline]
     fn take_back(block: Block) {
-        if let Some(caches) = block.home::<Self>().map(|home| home.caches)
-            && let Some(block) = caches.push(SHELF, block)
-        {
-            take_back_to_depot(block);
-        }
+        CacheId(block.tag()).push(Shelf::Only, block, take_back_to_depot);
+    }
+
+    fn tag(&self) -> u64 {
+        self.caches.0
     }
 }
 
-#[cold]
-fn take_back_to_depot(block: Block) {
+fn take_back_to_depot(_: CacheId, block: Block) {
     if let Some(depot) = block
         .home::<RegionHome>()
         .and_then(|home| home.depot.upgrade())

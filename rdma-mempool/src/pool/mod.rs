@@ -10,10 +10,11 @@ use std::time::Duration;
 
 use rdma_core::{Block, Buffer, ProtectionDomain};
 
-use depot::{Depot, SHELF};
+use depot::Depot;
 use regions::Regions;
 
 use crate::backing::Source;
+use crate::lending::Shelf;
 use crate::lending::thread_cache::CacheId;
 use crate::{Allocation, Backing, Error, Statistics};
 
@@ -67,7 +68,7 @@ impl Pool {
     /// Takes an empty buffer without waiting. It does not overtake those who wait.
     #[inline]
     pub fn try_take(&self) -> Result<Buffer, Error> {
-        match self.caches.pop(SHELF) {
+        match self.caches.pop_quickly(Shelf::Only) {
             Some(block) => Ok(block.into()),
             None => self.depot.take().map(Buffer::from),
         }

@@ -10,8 +10,9 @@ mod primitives;
 mod lending {
     use crate::primitives;
 
-    pub mod biased;
-    pub mod lender;
+    mod biased;
+    mod cache;
+    mod lender;
     #[path = "../../tests/interleavings/models.rs"]
     mod models;
     mod waiters;

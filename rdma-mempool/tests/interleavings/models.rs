@@ -8,7 +8,8 @@ use loom::sync::atomic::AtomicBool;
 use loom::thread;
 
 use super::biased::Owner;
-use super::lender::{Answer, Cache, Lender, Stock};
+use super::cache::{Cache, Shelf};
+use super::lender::{Answer, Lender, Stock};
 use super::waiters::Ticket;
 use crate::Error;
 
@@ -50,10 +51,11 @@ fn model(check: impl Fn(Arc<Lender<Depot>>, Depot) + Send + Sync + 'static) {
 
 /// What dropping a buffer does.
 fn give_back(lender: &Lender<Depot>, depot: &mut Depot, cache: Option<&mut Owner<Cache<Item>>>) {
-    if cache
-        .and_then(|cache| cache.enter(|shelves| shelves[0].push(Item)))
-        .is_none()
-    {
+    let mut item = Some(Item);
+    if let Some(cache) = cache {
+        cache.enter(|cache| cache.push(Shelf::Only, &mut item));
+    }
+    if item.is_some() {
         depot.put(Item);
         lender.announce_return();
     }
@@ -98,8 +100,12 @@ fn an_owner_and_a_reclaimer_never_both_get_a_cached_item() {
     model(|lender, mut depot| {
         let mut cache = lender.new_cache().unwrap();
         give_back(&lender, &mut depot, Some(&mut cache));
-        let owner =
-            thread::spawn(move || cache.enter(|shelves| shelves[0].pop()).flatten().is_some());
+        let owner = thread::spawn(move || {
+            cache
+                .enter(|cache| cache.pop(Shelf::Only))
+                .flatten()
+                .is_some()
+        });
         let reclaimed = lender.take((), |_| {}).is_ok();
         assert_ne!(reclaimed, owner.join().unwrap());
     });

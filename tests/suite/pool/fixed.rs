@@ -150,6 +150,34 @@ fn trimming_releases_only_idle_regions_and_the_pool_grows_again() {
     assert_eq!((pool.trim(), pool.statistics().regions), (64 << 12, 0));
 }
 
+fn a_thread_that_uses_many_pools_returns_each_buffer_to_its_own() {
+    let domain = domain();
+    let mut pools: Vec<Pool> = (1..=9)
+        .map(|size| Pool::new(&domain, size, 64).unwrap())
+        .collect();
+    for round in 0..50 {
+        let held: Vec<Buffer> = pools.iter().map(|pool| pool.try_take().unwrap()).collect();
+        assert!(held.iter().map(Buffer::capacity).eq(1..=9));
+        pools[round % 9] = Pool::new(&domain, round % 9 + 1, 64).unwrap();
+    }
+    assert!(pools.iter().all(|pool| take_all(pool).len() == 64));
+}
+
+fn a_buffer_that_outlives_its_threads_cache_still_returns() {
+    thread_local! {
+        static KEPT: std::cell::Cell<Option<Buffer>> = const { std::cell::Cell::new(None) };
+    }
+    let pool = Pool::new(&domain(), 64, 64).unwrap();
+    let shared = pool.clone();
+    let keep = move || {
+        // Thread-local values are dropped in the reverse order of their first use.
+        KEPT.take();
+        KEPT.set(shared.try_take().ok());
+    };
+    std::thread::spawn(keep).join().unwrap();
+    assert_eq!(take_all(&pool).len(), 64);
+}
+
 fn taking_and_returning_allocate_nothing() {
     let pool = Pool::new(&domain(), 64, 512).unwrap();
     let mut held = Vec::with_capacity(200);
@@ -168,5 +196,7 @@ roles!(TESTS:
     a_dropped_pool_frees_its_memory_with_its_last_buffer_whoever_cached_the_rest,
     at_the_locked_memory_limit_the_error_names_it_and_the_pool_stays_usable,
     trimming_releases_only_idle_regions_and_the_pool_grows_again,
+    a_thread_that_uses_many_pools_returns_each_buffer_to_its_own,
+    a_buffer_that_outlives_its_threads_cache_still_returns,
     taking_and_returning_allocate_nothing,
 );

@@ -9,6 +9,7 @@ use rdma_kit::{
     Buffer, MemoryOptions, QueuePair, QueuePairBuilder, RemoteRegion, Rights, Status, Work,
 };
 
+use crate::support::harness::skip;
 use crate::support::{MIB, assert_mentions, domain};
 use crate::verbs::{Side, grant_settings, join, pair_with, require, with_windows};
 
@@ -70,10 +71,10 @@ impl Rig {
         ended.into_iter().map(|ended| ended.id).collect()
     }
 
-    fn reconnect(&mut self) {
+    /// The old queues are gone, with all that was in flight on them, when this returns.
+    fn reconnect(&mut self, settings: &QueuePairBuilder) {
         for side in [&mut self.owner, &mut self.peer] {
-            side.queue_pair.reset(&mut side.completions, None).unwrap();
-            side.completions.poll().unwrap().for_each(drop);
+            *side = Side::in_domain(side.domain.clone(), settings);
         }
         join(&mut self.owner.queue_pair, &mut self.peer.queue_pair);
     }
@@ -259,7 +260,7 @@ fn race_writes_against_expiry(settings: &QueuePairBuilder) {
             failure.or_else(|| write(&mut rig.peer).map(|()| None).unwrap())
         });
         assert_eq!(refusal, Some(Status::RemoteAccess), "round {round}");
-        rig.reconnect();
+        rig.reconnect(settings);
         assert!(reused[..] == [0; LEN], "round {round}");
     }
 }
@@ -275,6 +276,9 @@ fn memory_never_changes_after_expiry_with_regions() {
 fn a_hundred_thousand_leases_need_no_thread_and_expire_apart() {
     const LEASES: u32 = 100_000;
     let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+    if domain().device().name().starts_with("rxe") {
+        skip("Soft-RoCE in an emulated guest takes minutes over so many windows");
+    }
     // As exact-range regions they would lock a page each.
     require("windows or on-demand paging", |limits| {
         limits.memory_windows || limits.on_demand_paging
