@@ -1,16 +1,15 @@
 //! Runs one future and an endpoint on the calling thread.
 
-use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
+use rdma_core::Result;
 use rdma_core::drive::{Drive, Pacer, Turn};
-use rdma_core::{Error, Result};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::io::Errno;
+
+use crate::bell::Bell;
 
 /// Kept between calls of `block_on`, which then cost no system call or allocation.
 pub(crate) struct Blocker {
@@ -22,7 +21,7 @@ pub(crate) struct Blocker {
 struct Signal {
     woken: AtomicBool,
     sleeping: AtomicBool,
-    bell: OwnedFd,
+    bell: Bell,
 }
 
 impl Wake for Signal {
@@ -32,20 +31,17 @@ impl Wake for Signal {
 
     fn wake_by_ref(self: &Arc<Self>) {
         if !self.woken.swap(true, Ordering::SeqCst) && self.sleeping.load(Ordering::SeqCst) {
-            // It fails only if the counter is full, and then the bell is ringing already.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            self.bell.ring();
         }
     }
 }
 
 impl Blocker {
     pub(crate) fn new() -> Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(|errno| Error::io("create an eventfd", errno))?;
         let signal = Arc::new(Signal {
             woken: false.into(),
             sleeping: false.into(),
-            bell,
+            bell: Bell::new()?,
         });
         Ok(Self {
             waker: signal.clone().into(),
@@ -81,27 +77,13 @@ impl Blocker {
             sleeping,
             bell,
         } = &*self.signal;
-        let descriptor = target.descriptor();
-        let mut sources = [
-            PollFd::new(bell, PollFlags::IN),
-            PollFd::new(&descriptor, PollFlags::IN),
-        ];
-        let timeout = deadline.and_then(|deadline| {
-            Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok()
-        });
         sleeping.store(true, Ordering::SeqCst);
         let slept = if woken.load(Ordering::SeqCst) {
-            Ok(0)
+            Ok(())
         } else {
-            poll(&mut sources, timeout.as_ref())
+            bell.wait_beside(target.descriptor(), deadline)
         };
         sleeping.store(false, Ordering::SeqCst);
-        if !sources[0].revents().is_empty() {
-            let _ = rustix::io::read(bell, &mut [0; 8]);
-        }
-        match slept {
-            Ok(_) | Err(Errno::INTR) => Ok(()),
-            Err(errno) => Err(Error::io("wait for the endpoint", errno)),
-        }
+        slept
     }
 }

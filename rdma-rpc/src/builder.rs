@@ -1,30 +1,36 @@
 //! The settings and handlers of an endpoint.
 
 use std::fmt;
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::rc::Rc;
 use std::time::Duration;
 
-use rdma_core::{Device, Error, Listener, ProtectionDomain, QueuePair, QueuePairBuilder, Result};
+use rdma_core::{Device, Error, ProtectionDomain, QueuePair, QueuePairBuilder, Result};
 
-use crate::engine::Settings;
-use crate::handlers::Handler;
-use crate::protocol::Hello;
-use crate::{Endpoint, HandlerError, Method, Payload, Request};
+use crate::agenda::Agenda;
+use crate::endpoint::Timing;
+use crate::engine::{AcceptHook, Door, Engine, Settings};
+use crate::handlers::{Handler, Handlers};
+use crate::protocol::{Hello, Introduction};
+use crate::{
+    Applicant, Body, Endpoint, IntoReply, Listener, Method, Refusal, ReplyBody, Request, Responder,
+};
 
 /// Configures an [`Endpoint`]. The defaults work under an 8 MiB locked-memory limit.
 #[must_use]
 pub struct EndpointBuilder {
     domain: Option<ProtectionDomain>,
     settings: Settings,
-    spin_time: Duration,
+    timing: Timing,
     handlers: Vec<Handler>,
+    accept_hook: Option<AcceptHook>,
 }
 
 impl Default for EndpointBuilder {
     fn default() -> Self {
         let hello = Hello {
-            message_size: 4096,
-            receives: 16,
+            message_size: 4096 + 256,
+            credits: 16,
             max_calls: 128,
             max_payload: 1 << 30,
             peer_timeout: Duration::from_secs(5),
@@ -33,14 +39,19 @@ impl Default for EndpointBuilder {
             domain: None,
             settings: Settings {
                 hello,
-                max_sessions: 64,
-                connect_timeout: Duration::from_secs(10),
+                name: String::new(),
+                max_sessions: 256,
                 request_memory: 64 << 20,
+                receive_memory: 1 << 20,
                 bulk_buffers: vec![(64 << 10, 16), (1 << 20, 4)],
                 queue_pair: QueuePair::builder(),
             },
-            spin_time: Duration::from_micros(100),
+            timing: Timing {
+                spin_time: Duration::from_micros(100),
+                connect_timeout: Duration::from_secs(10),
+            },
             handlers: Vec::new(),
+            accept_hook: None,
         }
     }
 }
@@ -49,13 +60,51 @@ impl EndpointBuilder {
     /// Answers `method` with `handler`, which runs on the endpoint's thread and need not be `Send`.
     ///
     /// Calls run concurrently, so a handler should await rather than block. Its future is dropped
-    /// if the caller cancels or the session ends. An error or a panic fails that call alone.
-    pub fn serve<R: Into<Payload>>(
+    /// if the caller cancels, the deadline passes or the session ends. An error or a panic fails
+    /// that call alone. [`IntoReply`] lists what it may return.
+    pub fn serve<Q: Body, R: ReplyBody, O: IntoReply<R> + 'static>(
         mut self,
-        method: Method,
-        handler: impl AsyncFn(Request) -> Result<R, HandlerError> + 'static,
+        method: Method<Q, R>,
+        handler: impl AsyncFn(Request<Q>) -> O + 'static,
     ) -> Self {
-        self.handlers.push(Handler::new(method, handler));
+        self.handlers.push(Handler::asynchronous(method, handler));
+        self
+    }
+
+    /// Like [`serve`](Self::serve), for a handler that has its answer at once. This is the fastest
+    /// kind. The endpoint does nothing else while it runs.
+    pub fn serve_sync<Q: Body, R: ReplyBody, O: IntoReply<R>>(
+        mut self,
+        method: Method<Q, R>,
+        handler: impl Fn(Request<Q>) -> O + 'static,
+    ) -> Self {
+        self.handlers.push(Handler::synchronous(method, handler));
+        self
+    }
+
+    /// Like [`serve_sync`](Self::serve_sync), for a handler that keeps the [`Responder`] or hands it
+    /// on, to answer later. No cancellation interrupts such work, but it can be watched for.
+    pub fn serve_later<Q: Body, R: ReplyBody>(
+        mut self,
+        method: Method<Q, R>,
+        handler: impl Fn(Request<Q>, Responder<R>) + 'static,
+    ) -> Self {
+        self.handlers.push(Handler::deferring(method, handler));
+        self
+    }
+
+    /// Has `hook` judge each client before any queue or memory is made for it.
+    pub fn accept(
+        mut self,
+        hook: impl FnMut(&Applicant<'_>) -> Result<(), Refusal> + 'static,
+    ) -> Self {
+        self.accept_hook = Some(Box::new(hook));
+        self
+    }
+
+    /// The name, of up to 64 bytes, by which a client can [ask for](crate::Connect::endpoint) it.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = name.into();
         self
     }
 
@@ -65,7 +114,7 @@ impl EndpointBuilder {
         self
     }
 
-    /// The most sessions at once, dialed and accepted together; 64 by default.
+    /// The most sessions at once, dialed and accepted together; 256 by default.
     pub fn max_sessions(mut self, sessions: usize) -> Self {
         self.settings.max_sessions = sessions;
         self
@@ -85,17 +134,24 @@ impl EndpointBuilder {
         self
     }
 
-    /// The size of a message; 4,096 by default, and at least 256. Payloads up to 16 bytes less
+    /// The size of a message; 4,352 by default, and at least 256. Payloads up to 48 bytes less
     /// travel inside messages, and larger ones by one-sided transfer.
     pub fn message_size(mut self, bytes: u16) -> Self {
         self.settings.hello.message_size = bytes;
         self
     }
 
-    /// The messages that a peer may have in flight, each pinning a buffer; 16 by default, and at
-    /// least 4.
+    /// The messages that a busy peer may have in flight, each pinning a buffer; 16 by default. An
+    /// idle one has 3, which is also the least.
     pub fn credits(mut self, messages: u16) -> Self {
-        self.settings.hello.receives = messages;
+        self.settings.hello.credits = messages;
+        self
+    }
+
+    /// The bytes of receive buffers that busy sessions share, beyond the 3 buffers that each always
+    /// has; 1 MiB by default.
+    pub fn receive_memory(mut self, bytes: usize) -> Self {
+        self.settings.receive_memory = bytes;
         self
     }
 
@@ -109,8 +165,8 @@ impl EndpointBuilder {
     }
 
     /// The bytes of large requests that handlers may hold at once; 64 MiB by default. Further
-    /// requests stay with their callers until there is room, but one is always let in. So
-    /// handlers that await large calls back into this endpoint need room for both requests.
+    /// requests stay with their callers until there is room. One of each depth of nesting is
+    /// always let in, up to twice this or twice [`max_payload`](Self::max_payload) in all.
     pub fn request_memory(mut self, bytes: usize) -> Self {
         self.settings.request_memory = bytes;
         self
@@ -123,21 +179,21 @@ impl EndpointBuilder {
         self
     }
 
-    /// How long opening a session may take; 10 s by default.
+    /// How long to keep trying to open a session; 10 s by default.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.connect_timeout = timeout;
+        self.timing.connect_timeout = timeout;
         self
     }
 
     /// How long a driver polls after the last work, before it sleeps; 100 µs by default.
     /// [`Duration::MAX`] polls for ever.
     pub fn spin_time(mut self, spin_time: Duration) -> Self {
-        self.spin_time = spin_time;
+        self.timing.spin_time = spin_time;
         self
     }
 
-    /// The MTU, inline size, acknowledgement time-out and use of windows for each session. The
-    /// endpoint sets the depths, the user data and the receiver-not-ready retries itself.
+    /// The MTU, inline size, time-outs, retries and use of windows for each session. The endpoint
+    /// sets the depths, the receive queue and the user data itself.
     pub fn queue_pair(mut self, settings: QueuePairBuilder) -> Self {
         self.settings.queue_pair = settings;
         self
@@ -150,32 +206,38 @@ impl EndpointBuilder {
 
     /// Builds an endpoint that also accepts sessions on `address`. Port 0 picks a free one.
     pub fn listen(self, address: impl ToSocketAddrs) -> Result<Endpoint> {
-        self.finish(Some(Listener::bind(address)?))
+        let listener = rdma_core::Listener::bind(address)?;
+        let address = listener.local_address();
+        self.finish(Some((Door::Own(listener), address)))
     }
 
-    fn finish(mut self, listener: Option<Listener>) -> Result<Endpoint> {
-        self.handlers.sort_by_key(|handler| handler.method.id());
-        if let Some([first, second]) = self
-            .handlers
-            .array_windows()
-            .find(|[first, second]| first.method.id() == second.method.id())
-        {
-            let (first, second) = (first.method.name(), second.method.name());
-            return Err(Error::InvalidInput(format!(
-                "`{first}` and `{second}` are the same method, so only one can be served"
-            )));
-        }
+    /// Builds an endpoint that also accepts its share of the clients of `listener`.
+    pub fn listen_on(self, listener: &Listener) -> Result<Endpoint> {
+        let membership = listener.join(&self.settings.name, self.settings.max_sessions)?;
+        self.finish(Some((Door::Shared(membership), listener.local_address())))
+    }
+
+    fn finish(self, door: Option<(Door, SocketAddr)>) -> Result<Endpoint> {
+        let introduction = Introduction {
+            name: self.settings.name.clone(),
+            token: Vec::new(),
+        };
+        introduction.check().map_err(Error::InvalidInput)?;
         let domain = match self.domain {
             Some(domain) => domain,
             None => ProtectionDomain::new(&Device::open_default()?)?,
         };
-        Endpoint::new(
-            domain,
+        let agenda = Rc::new(Agenda::new(domain));
+        let handlers = Handlers::new(self.handlers, agenda.wakeups.clone())?;
+        let (door, address) = door.unzip();
+        let engine = Engine::new(
+            agenda.clone(),
             self.settings,
-            self.spin_time,
-            self.handlers,
-            listener,
-        )
+            handlers,
+            door,
+            self.accept_hook,
+        )?;
+        Endpoint::new(engine, agenda, address, self.timing)
     }
 }
 

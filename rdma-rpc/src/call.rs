@@ -1,124 +1,315 @@
 //! The future of one call. It holds a ticket, never memory that a device can reach.
 
+use std::fmt;
+use std::marker::PhantomData;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
-use rdma_core::drive::deadline_after;
+use rdma_core::Buffer;
 
-use crate::engine::{CallKey, Outcome};
+use crate::codec::Unfit;
 use crate::method::MethodId;
-use crate::{CallError, Payload, Session};
+use crate::protocol::{CallId, Depth, Extras, Outcome, Parts, Unsent};
+use crate::{CallError, Cause, Payload, ReplyBody, Request, Session};
 
-/// A call, made by [`Session::call`].
+/// Longer than any program runs, and short enough to add to any instant.
+const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// A call that has not started, which any thread can make up.
+pub(crate) struct Draft {
+    method: MethodId,
+    body: Payload,
+    extras: Option<Box<Extras>>,
+    unfit: Option<Box<Unfit>>,
+    pub(crate) limit: Limit,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Limit {
+    None,
+    After(Duration),
+    At(Instant),
+}
+
+impl Draft {
+    #[inline(always)]
+    pub(crate) fn new(method: MethodId, body: Result<Payload, Unfit>) -> Self {
+        let (body, unfit) = match body {
+            Ok(body) => (body, None),
+            Err(unfit) => (Payload::default(), Some(Box::new(unfit))),
+        };
+        Self {
+            method,
+            body,
+            extras: None,
+            unfit,
+            limit: Limit::None,
+        }
+    }
+
+    pub(crate) fn set_bulk(&mut self, bulk: Payload) {
+        self.extras.get_or_insert_default().bulk = bulk;
+    }
+
+    pub(crate) fn set_landing(&mut self, buffer: Buffer) {
+        self.extras.get_or_insert_default().landing = Some(buffer);
+    }
+}
+
+impl Limit {
+    /// The deadline of a call that starts now, and the time left until then.
+    #[inline]
+    pub(crate) fn starting_now(self) -> Option<(Instant, Duration)> {
+        match self {
+            Self::None => None,
+            Self::After(timeout) => Some((Instant::now() + timeout.min(FOREVER), timeout)),
+            Self::At(at) => Some((at, at.saturating_duration_since(Instant::now()))),
+        }
+    }
+}
+
+/// A call, made by [`Session::call`]. It starts when it is first polled.
 ///
 /// Dropping it cancels the call and harms no other: the server drops the handler's future, and
 /// the call's memory is reused only after the server has let go of it. When a call ends with the
 /// server's answer, its request's buffer is already back in its pool.
-#[derive(Debug)]
 #[must_use = "a call is sent only when it is polled"]
-pub struct Call {
+pub struct Call<R = Payload> {
     session: Session,
-    method: MethodId,
-    request: Payload,
-    deadline: Option<Instant>,
+    draft: Draft,
+    depth: Depth,
     stage: Stage,
+    reply: PhantomData<fn() -> R>,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
     Unstarted,
-    Started(CallKey),
+    Started(CallId),
     Finished,
 }
 
-impl Call {
-    #[inline]
-    pub(crate) fn new(session: Session, method: MethodId, request: Payload) -> Self {
+impl<R> Call<R> {
+    #[inline(always)]
+    pub(crate) fn new(session: Session, draft: Draft) -> Self {
         Self {
             session,
-            method,
-            request,
-            deadline: None,
+            draft,
+            depth: 0,
             stage: Stage::Unstarted,
+            reply: PhantomData,
         }
     }
 
-    /// Gives the call up after `timeout` from now. By default it waits as long as the peer lives.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        let deadline = deadline_after(timeout);
-        self.deadline = Some(deadline);
-        if let (Stage::Started(key), Some(endpoint)) =
-            (self.stage, self.session.state().endpoint.upgrade())
+    /// Gives the call up `timeout` after it starts, or from now if it has. The server learns the
+    /// time-out with the request. By default a call waits as long as the peer lives.
+    #[inline]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.limited(Limit::After(timeout))
+    }
+
+    /// Like [`timeout`](Self::timeout), with a point in time.
+    #[inline]
+    pub fn deadline(self, deadline: Instant) -> Self {
+        self.limited(Limit::At(deadline))
+    }
+
+    /// Makes the call on behalf of `request`, with its deadline.
+    ///
+    /// A request that waits for a call made outside its handler's own future needs this, or a
+    /// session whose slots are all taken could deadlock.
+    pub fn within<Q>(mut self, request: &Request<Q>) -> Self {
+        self.depth = request.nested_depth();
+        match request.deadline() {
+            Some(deadline) => self.deadline(deadline),
+            None => self,
+        }
+    }
+
+    /// Sends `bulk` beside the request, for the handler to [pull](Request::pull) if it wants to.
+    /// Set it before the call starts.
+    pub fn bulk(mut self, bulk: impl Into<Payload>) -> Self {
+        self.draft.set_bulk(bulk.into());
+        self
+    }
+
+    /// Has the reply land in `buffer`, which must be of the endpoint's domain: the bulk of a
+    /// [`Reply`](crate::Reply), or else the whole. [`Payload::into_buffer`] then gives it back. A
+    /// reply that does not fit arrives whole in other memory. Set it before the call starts.
+    pub fn reply_into(mut self, buffer: Buffer) -> Self {
+        self.draft.set_landing(buffer);
+        self
+    }
+
+    #[inline]
+    fn limited(mut self, limit: Limit) -> Self {
+        self.draft.limit = limit;
+        if let Stage::Started(call) = self.stage
+            && let Some((deadline, _)) = limit.starting_now()
         {
-            endpoint.change(|engine| engine.set_deadline(key, deadline));
+            let state = self.session.state();
+            state.protocol.borrow_mut().set_deadline(call, deadline);
+            state.mark_busy();
         }
         self
     }
 
     #[inline]
-    fn start(&mut self, context: &Context<'_>) -> Poll<Outcome> {
-        let state = self.session.state();
-        let started = state.endpoint.upgrade().and_then(|endpoint| {
-            let waker = context.waker().clone();
-            endpoint.change(|engine| {
-                engine.start_call(
-                    state.key,
-                    self.method,
-                    &mut self.request,
-                    self.deadline,
-                    waker,
-                )
-            })
-        });
-        match started.unwrap_or_else(|| Err(state.cause())) {
-            Ok(key) => {
-                self.stage = Stage::Started(key);
-                Poll::Pending
-            }
-            Err(cause) => Poll::Ready(Err(CallError::NotSent(cause))),
-        }
-    }
-
-    #[inline]
-    fn check(&self, key: CallKey, context: &Context<'_>) -> Poll<Outcome> {
-        let state = self.session.state();
-        let Some(endpoint) = state.endpoint.upgrade() else {
-            return Poll::Ready(Err(CallError::OutcomeUnknown(state.cause())));
-        };
+    fn start(&mut self, waker: &Waker) -> Result<(), CallError> {
+        let (state, draft) = (self.session.state(), &self.draft);
+        let depth = self.depth.max(state.agenda.depth.get());
+        let timing = draft.limit.starting_now();
+        state
+            .agenda
+            .count(|statistics| statistics.calls_started += 1);
+        let is_plain = draft.extras.is_none() && draft.unfit.is_none();
         let mut replaced = None;
-        endpoint
-            .engine
-            .borrow_mut()
-            .poll_call(key, context.waker(), &mut replaced)
+        if is_plain && timing.is_none_or(|(_, left)| !left.is_zero()) {
+            let mut protocol = state.protocol.borrow_mut();
+            let head = (draft.method, depth);
+            if let Some(call) =
+                protocol.start_small(head, &draft.body, timing, waker, &mut replaced)
+            {
+                let is_full = protocol.has_full_batch();
+                drop(protocol);
+                self.stage = Stage::Started(call);
+                self.draft.body.release();
+                state.mark_busy();
+                if is_full {
+                    state.agenda.flush(state.key.get());
+                }
+                return Ok(());
+            }
+        }
+        self.start_slowly(depth, timing, waker)
     }
-}
 
-impl Future for Call {
-    type Output = Result<Payload, CallError>;
+    #[inline(never)]
+    fn start_slowly(
+        &mut self,
+        depth: Depth,
+        timing: Option<(Instant, Duration)>,
+        waker: &Waker,
+    ) -> Result<(), CallError> {
+        self.stage = Stage::Finished;
+        let started = self.hand_over(depth, timing, waker);
+        self.stage =
+            Stage::Started(started.map_err(|cause| self.failed(CallError::NotSent(cause)))?);
+        self.session.state().mark_busy();
+        Ok(())
+    }
 
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let polled = match self.stage {
-            Stage::Unstarted => self.start(context),
-            Stage::Started(key) => self.check(key, context),
+    fn hand_over(
+        &mut self,
+        depth: Depth,
+        timing: Option<(Instant, Duration)>,
+        waker: &Waker,
+    ) -> Result<CallId, Cause> {
+        let (state, draft) = (self.session.state(), &mut self.draft);
+        let (body, mut extras) = (std::mem::take(&mut draft.body), draft.extras.take());
+        let landing = extras.as_ref().and_then(|extras| extras.landing.as_ref());
+        if let Some(unfit) = draft.unfit.take() {
+            return Err(Cause::Encoding(unfit.0.into()));
+        } else if timing.is_some_and(|(_, left)| left.is_zero()) {
+            return Err(Cause::TimedOut);
+        } else if let Some(buffer) = landing {
+            state.agenda.check_domain(buffer)?;
+        }
+        let bulk = extras
+            .as_mut()
+            .map(|extras| std::mem::take(&mut extras.bulk));
+        let unsent = Unsent {
+            method: draft.method,
+            depth,
+            parts: Parts {
+                body,
+                bulk: bulk.unwrap_or_default(),
+            },
+        };
+        state.revive();
+        let (deadline, mut replaced) = (timing.map(|(deadline, _)| deadline), None);
+        let mut protocol = state.protocol.borrow_mut();
+        protocol.start(unsent, extras, deadline, Instant::now, waker, &mut replaced)
+    }
+
+    /// Polls without decoding.
+    #[inline(never)]
+    pub(crate) fn poll_outcome(&mut self, waker: &Waker) -> Poll<Outcome> {
+        let call = match self.stage {
+            Stage::Unstarted => return self.start(waker).map(|()| Poll::Pending)?,
+            Stage::Started(call) => call,
             Stage::Finished => return Poll::Pending,
         };
-        if polled.is_ready() {
-            self.stage = Stage::Finished;
-            self.request.release();
-        }
-        polled
+        let mut replaced = None;
+        let polled =
+            (self.session.state().protocol.borrow_mut()).poll_call(call, waker, &mut replaced);
+        let outcome = ready!(polled);
+        self.stage = Stage::Finished;
+        Poll::Ready(outcome.map_err(|error| self.failed(error)))
+    }
+
+    #[cold]
+    fn failed(&self, error: CallError) -> CallError {
+        let timed_out = matches!(
+            error,
+            CallError::NotSent(Cause::TimedOut) | CallError::OutcomeUnknown(Cause::TimedOut)
+        );
+        tracing::debug!(peer = %self.session.peer_address(), %error, "a call failed");
+        self.session.state().agenda.count(|statistics| {
+            statistics.calls_failed += 1;
+            statistics.calls_timed_out += u64::from(timed_out);
+        });
+        error
+    }
+
+    #[cold]
+    fn abandon(&self, call: CallId) {
+        let state = self.session.state();
+        let cancelled = state.protocol.borrow_mut().abandon(call);
+        (state.agenda).count(|statistics| statistics.calls_cancelled += u64::from(cancelled));
+        state.mark_busy();
     }
 }
 
-impl Drop for Call {
+impl<R: ReplyBody> Future for Call<R> {
+    type Output = Result<R, CallError>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let (call, waker) = (&mut *self, context.waker());
+        let decoded = match call.stage {
+            Stage::Unstarted => return call.start(waker).map(|()| Poll::Pending)?,
+            Stage::Started(id) => {
+                let reply = call.session.state().protocol.borrow_mut().take_reply(id);
+                if let Some(reply) = reply {
+                    call.stage = Stage::Finished;
+                    R::decode_reply(reply, None)
+                } else {
+                    let (body, extras) = ready!(call.poll_outcome(waker))?;
+                    R::decode_reply(body, extras)
+                }
+            }
+            Stage::Finished => return Poll::Pending,
+        };
+        Poll::Ready(decoded.map_err(|unfit| call.failed(CallError::BadReply(unfit.0))))
+    }
+}
+
+impl<R> Drop for Call<R> {
     #[inline]
     fn drop(&mut self) {
-        if let Stage::Started(key) = self.stage
-            && let Some(endpoint) = self.session.state().endpoint.upgrade()
-        {
-            endpoint.change(|engine| engine.abandon_call(key));
+        if let Stage::Started(call) = self.stage {
+            self.abandon(call);
         }
+    }
+}
+
+impl<R> fmt::Debug for Call<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call")
+            .field("session", &self.session)
+            .field("stage", &self.stage)
+            .finish()
     }
 }

@@ -1,33 +1,100 @@
 //! The future of a session that is being opened.
 
-use std::io;
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::pin::Pin;
-use std::rc::Weak;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use rdma_core::{Error, Result};
 
 use crate::Session;
-use crate::endpoint::Shared;
-use crate::engine::SessionKey;
-use crate::session::ENDPOINT_DROPPED;
+use crate::agenda::{Agenda, Order};
+use crate::protocol::Introduction;
+use crate::session::SessionState;
 
-/// A connection attempt, made by [`Endpoint::connect`](crate::Endpoint::connect). Dropping it
-/// gives the attempt up.
-#[derive(Debug)]
-#[must_use = "dropping it gives the attempt up"]
+/// All that it takes to dial a session, and to dial it again.
+pub(crate) struct Target {
+    /// Never empty.
+    pub(crate) addresses: Vec<SocketAddr>,
+    pub(crate) introduction: Introduction,
+    pub(crate) timeout: Duration,
+    pub(crate) reconnects: bool,
+}
+
+/// A connection attempt, made by [`Endpoint::connect`](crate::Endpoint::connect).
+///
+/// It starts when it is first polled, so give it its settings before that. It tries again until its
+/// time-out while nobody listens. Dropping it gives the attempt up.
+#[must_use = "nothing is dialed until it is polled"]
 pub struct Connect {
-    endpoint: Weak<Shared>,
-    /// `None` once it has resolved.
-    dial: Option<Result<SessionKey>>,
+    agenda: Rc<Agenda>,
+    /// `None` once it has started.
+    target: Option<Result<Target>>,
+    /// `None` again once it has resolved.
+    session: Option<Session>,
 }
 
 impl Connect {
-    pub(crate) fn new(endpoint: Weak<Shared>, dial: Result<SessionKey>) -> Self {
+    pub(crate) fn new(agenda: Rc<Agenda>, address: impl ToSocketAddrs, timeout: Duration) -> Self {
+        let target = match address.to_socket_addrs().map(Vec::from_iter) {
+            Ok(addresses) if addresses.is_empty() => {
+                Err(Error::InvalidInput("the peer's name has no address".into()))
+            }
+            Ok(addresses) => Ok(Target {
+                addresses,
+                introduction: Introduction::default(),
+                timeout,
+                reconnects: false,
+            }),
+            Err(cause) => Err(Error::io("resolve the peer's address", cause)),
+        };
         Self {
-            endpoint,
-            dial: Some(dial),
+            agenda,
+            target: Some(target),
+            session: None,
         }
+    }
+
+    /// How long to try, instead of the endpoint's
+    /// [`connect_timeout`](crate::EndpointBuilder::connect_timeout).
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.with(|target| target.timeout = timeout)
+    }
+
+    /// Up to 768 bytes for the server's [accept hook](crate::EndpointBuilder::accept) and handlers
+    /// to see. They are not encrypted.
+    pub fn token(self, token: impl Into<Vec<u8>>) -> Self {
+        self.with(|target| target.introduction.token = token.into())
+    }
+
+    /// Asks for the endpoint of this [name](crate::EndpointBuilder::name). By default a shared
+    /// [`Listener`](crate::Listener) picks the one with the fewest sessions.
+    pub fn endpoint(self, name: impl Into<String>) -> Self {
+        self.with(|target| target.introduction.name = name.into())
+    }
+
+    /// Has the first call after the session's end dial again, and wait for that. The calls that
+    /// were in progress still fail, and none is ever sent twice.
+    pub fn reconnecting(self) -> Self {
+        self.with(|target| target.reconnects = true)
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Target)) -> Self {
+        if let Some(Ok(target)) = &mut self.target {
+            change(target);
+        }
+        self
+    }
+
+    fn start(&self, target: Target) -> Result<Session> {
+        target.introduction.check().map_err(Error::InvalidInput)?;
+        let state = Rc::new(SessionState::dialed(self.agenda.clone(), target));
+        self.agenda
+            .order(Order::Dial(state.clone()))
+            .map_err(|reason| SessionState::never_opened(&reason))?;
+        Ok(Session::new(state))
     }
 }
 
@@ -35,27 +102,24 @@ impl Future for Connect {
     type Output = Result<Session>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Some(dial) = self.dial.take() else {
+        if let Some(target) = self.target.take() {
+            self.session = Some(self.start(target?)?);
+        }
+        let Some(session) = &self.session else {
             return Poll::Pending;
         };
-        let key = dial?;
-        let endpoint = self
-            .endpoint
-            .upgrade()
-            .ok_or_else(|| Error::io("open the session", io::Error::other(ENDPOINT_DROPPED)))?;
-        let mut waker = Some(context.waker().clone());
-        let polled = endpoint.engine.borrow_mut().poll_dial(key, &mut waker);
-        if polled.is_pending() {
-            self.dial = Some(Ok(key));
-        }
-        Poll::Ready(ready!(polled).map(Session::new))
+        let opened = ready!(session.state().poll_opened(context.waker()));
+        let session = self.session.take();
+        session.map_or(Poll::Pending, |session| {
+            Poll::Ready(opened.map(|()| session))
+        })
     }
 }
 
-impl Drop for Connect {
-    fn drop(&mut self) {
-        if let (Some(Ok(key)), Some(endpoint)) = (&self.dial, self.endpoint.upgrade()) {
-            endpoint.change(|engine| engine.abandon_dial(*key));
-        }
+impl fmt::Debug for Connect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connect")
+            .field("session", &self.session)
+            .finish_non_exhaustive()
     }
 }

@@ -3,8 +3,24 @@
 use std::io;
 use std::sync::Arc;
 
-/// What a handler may fail with. The caller gets its message as [`CallError::Failed`].
+use crate::protocol::MAX_DEPTH;
+
+/// What a handler may fail with. The caller gets its message as [`CallError::Failed`], unless it
+/// is a [`Refusal`].
 pub type HandlerError = Box<dyn std::error::Error>;
+
+/// Turns a client or a request away. From a handler it promises that nothing was done, so the
+/// caller gets [`CallError::Refused`] and may safely try again.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(String);
+
+impl Refusal {
+    /// One whose `reason` the peer gets to read.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self(reason.into())
+    }
+}
 
 /// Why a call gave no reply. Nothing is ever retried for you.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,7 +35,7 @@ pub enum CallError {
     /// The server has no handler for the method.
     #[error("the server has no such method")]
     UnknownMethod,
-    /// The server could not take the request, and did not run the handler.
+    /// The server could not take or decode the request, or its handler gave a [`Refusal`].
     #[error("the server refused the call: {0}")]
     Refused(String),
     /// The handler ran, and returned this error or a reply that could not be delivered.
@@ -28,9 +44,12 @@ pub enum CallError {
     /// The handler panicked.
     #[error("the server's handler panicked")]
     Panicked,
+    /// The handler ran, but its reply is not of the method's type.
+    #[error("the reply cannot be decoded: {0}")]
+    BadReply(String),
 }
 
-/// What stopped a call on the caller's side.
+/// What stopped a call, or the transfer of its bulk.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Cause {
@@ -51,10 +70,25 @@ pub enum Cause {
     /// Memory for a large payload could not be registered or granted.
     #[error("{0}")]
     Memory(Arc<str>),
+    /// One of the two endpoints is shutting down.
+    #[error("the session is shutting down")]
+    ShuttingDown,
+    /// The request could not be serialized.
+    #[error("the request cannot be encoded: {0}")]
+    Encoding(Arc<str>),
+    /// Too many handlers wait for each other.
+    #[error("calls are nested more than {MAX_DEPTH} deep")]
+    NestedTooDeeply,
+    /// The caller gave up, its deadline passed or its session ended.
+    #[error("the call was cancelled")]
+    Cancelled,
+    /// A request's bulk can be pulled only once.
+    #[error("the bulk has been pulled already")]
+    BulkTaken,
 }
 
 impl CallError {
-    /// Whether the handler certainly did not run, so that calling again cannot run it twice.
+    /// Whether the call certainly had no effect, so that calling again cannot repeat one.
     pub fn is_safe_to_retry(&self) -> bool {
         matches!(
             self,
@@ -68,11 +102,17 @@ impl From<CallError> for io::Error {
         let kind = match &error {
             CallError::NotSent(cause) | CallError::OutcomeUnknown(cause) => match cause {
                 Cause::TimedOut => io::ErrorKind::TimedOut,
-                Cause::Disconnected(_) => io::ErrorKind::ConnectionAborted,
-                Cause::TooLarge { .. } => io::ErrorKind::InvalidInput,
+                Cause::Disconnected(_) | Cause::ShuttingDown | Cause::Cancelled => {
+                    io::ErrorKind::ConnectionAborted
+                }
+                Cause::TooLarge { .. }
+                | Cause::Encoding(_)
+                | Cause::NestedTooDeeply
+                | Cause::BulkTaken => io::ErrorKind::InvalidInput,
                 Cause::Memory(_) => io::ErrorKind::OutOfMemory,
             },
             CallError::UnknownMethod => io::ErrorKind::Unsupported,
+            CallError::BadReply(_) => io::ErrorKind::InvalidData,
             CallError::Refused(_) | CallError::Failed(_) | CallError::Panicked => {
                 io::ErrorKind::Other
             }

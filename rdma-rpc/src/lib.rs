@@ -5,44 +5,62 @@
 //! [`Endpoint::block_on`], or on a runtime through `rdma-async`.
 //!
 //! ```
+//! use std::collections::HashMap;
+//! use std::time::Duration;
+//!
 //! use rdma_rpc::{Endpoint, Method};
 //!
-//! const SHOUT: Method = Method::new("shout");
+//! const GET: Method<String, Option<u32>> = Method::new("kv.get");
 //!
+//! let store = HashMap::from([("answer".to_string(), 42)]);
 //! let endpoint = Endpoint::builder()
-//!     .serve(SHOUT, async |request| Ok(request.to_ascii_uppercase()))
+//!     .serve(GET, async move |key| store.get(&*key).copied())
 //!     .listen("127.0.0.1:0")?;
 //! let address = endpoint.local_address().unwrap();
 //!
 //! let session = endpoint.block_on(endpoint.connect(address))??;
-//! let reply = endpoint.block_on(session.call(SHOUT, "hello"))??;
-//! assert_eq!(&reply[..], b"HELLO");
+//! let call = session.call(GET, "answer").timeout(Duration::from_secs(5));
+//! assert_eq!(endpoint.block_on(call)??, Some(42));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 #![forbid(unsafe_code)]
 
+mod agenda;
+mod bell;
 mod block_on;
 mod builder;
 mod call;
+mod client;
+mod codec;
 mod connect;
 mod endpoint;
 mod engine;
 mod error;
 mod handlers;
+mod listener;
 mod method;
 mod payload;
 mod protocol;
 mod request;
+mod responder;
 mod session;
+mod statistics;
 mod wakeups;
 
 pub use builder::EndpointBuilder;
 pub use call::Call;
+#[cfg(feature = "tower")]
+pub use client::MethodService;
+pub use client::{Client, ClientCall};
+pub use codec::{Argument, Body, IntoReply, Reply, ReplyBody};
 pub use connect::Connect;
 pub use endpoint::Endpoint;
-pub use error::{CallError, Cause, HandlerError};
+pub use error::{CallError, Cause, HandlerError, Refusal};
+pub use listener::{Applicant, Listener};
 pub use method::Method;
 pub use payload::Payload;
 pub use request::Request;
+pub use responder::Responder;
 pub use session::Session;
+pub use statistics::Statistics;

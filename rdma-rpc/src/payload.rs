@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use rdma_core::{Buffer, ProtectionDomain};
+use serde::Serialize;
 
 /// Payloads up to this size live in the value itself.
 const INLINE_BYTES: usize = 64;
@@ -23,10 +24,15 @@ thread_local! {
 pub struct Payload(Storage);
 
 enum Storage {
-    Inline { len: u8, bytes: [u8; INLINE_BYTES] },
+    Inline { len: u32, bytes: Inline },
     Heap(Reused),
     Registered(Buffer),
 }
+
+/// Aligned like the other kinds, so that a move loads what the last one stored.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+struct Inline([u8; INLINE_BYTES]);
 
 struct Reused(Vec<u8>);
 
@@ -52,6 +58,15 @@ impl Payload {
         }
     }
 
+    /// The registered buffer that holds the bytes, if one does. A large payload arrives in one, and
+    /// so does a payload that was given one to land in.
+    pub fn into_buffer(self) -> Result<Buffer, Self> {
+        match self.0 {
+            Storage::Registered(buffer) => Ok(buffer),
+            other => Err(Self(other)),
+        }
+    }
+
     /// Lets go of any storage outside the value.
     #[inline]
     pub(crate) fn release(&mut self) {
@@ -64,24 +79,71 @@ impl Payload {
         matches!(&self.0, Storage::Registered(buffer) if buffer.domain() == domain)
     }
 
-    pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        match self.0 {
-            Storage::Registered(buffer) => Some(buffer),
-            _ => None,
+    /// Replaces the bytes, in place if it can.
+    #[inline(always)]
+    pub(crate) fn assign(&mut self, source: &[u8]) {
+        match &mut self.0 {
+            Storage::Inline { len, bytes } if source.len() <= INLINE_BYTES => {
+                bytes.0[..source.len()].copy_from_slice(source);
+                *len = source.len() as u32;
+            }
+            _ => self.replace(source),
         }
     }
 
-    fn on_heap(bytes: &[u8]) -> Self {
-        let spare = SPARES.try_with(|spares| {
-            spares
-                .borrow_mut()
-                .pop_if(|_| bytes.len() <= MAX_SPARE_BYTES)
+    /// Moves the bytes out, and leaves any in their place.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Self {
+        match self.0 {
+            Storage::Inline { len, bytes } => Self(Storage::Inline { len, bytes }),
+            _ => std::mem::take(self),
+        }
+    }
+
+    /// Moves the bytes into `buffer`, if there is one and they fit.
+    pub(crate) fn moved_into(self, buffer: Option<Buffer>) -> Self {
+        let filled = buffer.and_then(|mut buffer| {
+            buffer.clear();
+            buffer.extend_from_slice(&self).ok().map(|()| buffer)
         });
-        let mut storage = spare.ok().flatten().unwrap_or_default();
-        storage.clear();
-        storage.extend_from_slice(bytes);
+        filled.map_or(self, Self::from)
+    }
+
+    pub(crate) fn joining(front: &[u8], back: &[u8]) -> Self {
+        let mut storage = spare_vector(front.len() + back.len());
+        storage.reserve_exact(front.len() + back.len());
+        storage.extend_from_slice(front);
+        storage.extend_from_slice(back);
         storage.into()
     }
+
+    #[inline]
+    pub(crate) fn serialized(value: &(impl Serialize + ?Sized)) -> postcard::Result<Self> {
+        let mut bytes = [0; INLINE_BYTES];
+        match postcard::to_slice(value, &mut bytes).map(|used| used.len() as u32) {
+            Ok(len) => Ok(Self(Storage::Inline {
+                len,
+                bytes: Inline(bytes),
+            })),
+            Err(postcard::Error::SerializeBufferFull) => {
+                postcard::to_extend(value, spare_vector(0)).map(Self::from)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    #[inline(never)]
+    fn replace(&mut self, source: &[u8]) {
+        *self = source.into();
+    }
+}
+
+/// An empty vector for about `length` bytes.
+fn spare_vector(length: usize) -> Vec<u8> {
+    let spare = SPARES.try_with(|spares| spares.borrow_mut().pop_if(|_| length <= MAX_SPARE_BYTES));
+    let mut storage = spare.ok().flatten().unwrap_or_default();
+    storage.clear();
+    storage
 }
 
 impl Deref for Payload {
@@ -90,7 +152,7 @@ impl Deref for Payload {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Storage::Inline { len, bytes } => &bytes[..usize::from(*len)],
+            Storage::Inline { len, bytes } => &bytes.0[..*len as usize],
             Storage::Heap(Reused(bytes)) => bytes,
             Storage::Registered(buffer) => buffer,
         }
@@ -104,10 +166,11 @@ impl AsRef<[u8]> for Payload {
 }
 
 impl Default for Payload {
+    #[inline]
     fn default() -> Self {
         Self(Storage::Inline {
             len: 0,
-            bytes: [0; INLINE_BYTES],
+            bytes: Inline([0; INLINE_BYTES]),
         })
     }
 }
@@ -116,13 +179,13 @@ impl From<&[u8]> for Payload {
     #[inline]
     fn from(source: &[u8]) -> Self {
         if source.len() > INLINE_BYTES {
-            return Self::on_heap(source);
+            return Self::joining(source, &[]);
         }
         let mut bytes = [0; INLINE_BYTES];
         bytes[..source.len()].copy_from_slice(source);
         Self(Storage::Inline {
-            len: source.len() as u8,
-            bytes,
+            len: source.len() as u32,
+            bytes: Inline(bytes),
         })
     }
 }
@@ -162,6 +225,12 @@ impl From<String> for Payload {
 impl From<Buffer> for Payload {
     fn from(buffer: Buffer) -> Self {
         Self(Storage::Registered(buffer))
+    }
+}
+
+impl From<&Vec<u8>> for Payload {
+    fn from(bytes: &Vec<u8>) -> Self {
+        bytes[..].into()
     }
 }
 

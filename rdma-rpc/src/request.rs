@@ -1,20 +1,31 @@
 //! What a handler is given.
 
+use std::future::poll_fn;
 use std::ops::Deref;
+use std::task::Poll;
+use std::time::Instant;
 
-use crate::{Payload, Session};
+use rdma_core::Buffer;
 
-/// A call that has arrived. It derefs to the request's bytes.
+use crate::protocol::{Depth, Ticket};
+use crate::{Cause, Payload, Session};
+
+/// A call that has arrived. It derefs to the request's value, or to its bytes.
 #[derive(Debug)]
-pub struct Request {
+pub struct Request<Q = Payload> {
     session: Session,
-    payload: Payload,
+    ticket: Ticket,
+    body: Q,
 }
 
-impl Request {
-    #[inline]
-    pub(crate) fn new(session: Session, payload: Payload) -> Self {
-        Self { session, payload }
+impl<Q> Request<Q> {
+    #[inline(always)]
+    pub(crate) fn new(session: Session, ticket: Ticket, body: Q) -> Self {
+        Self {
+            session,
+            ticket,
+            body,
+        }
     }
 
     /// The session that it came on. A handler can call the peer back on it.
@@ -22,18 +33,94 @@ impl Request {
         &self.session
     }
 
-    /// The bytes, with no copy.
-    #[inline]
-    pub fn into_payload(self) -> Payload {
-        self.payload
+    /// The request's value.
+    #[inline(always)]
+    pub fn into_inner(self) -> Q {
+        self.body
+    }
+
+    /// When the call expires, if the caller set a limit and the call is still open.
+    pub fn deadline(&self) -> Option<Instant> {
+        let state = self.session.state();
+        state.protocol.borrow_mut().deadline_of(self.ticket)
+    }
+
+    /// Whether the call is over, as of the endpoint's last turn: the caller gave up, the deadline
+    /// passed, the session ended, or it has been answered.
+    pub fn is_cancelled(&self) -> bool {
+        let state = self.session.state();
+        !state.protocol.borrow_mut().is_open(self.ticket)
+    }
+
+    /// Waits until [`is_cancelled`](Self::is_cancelled). An async handler's own future is dropped
+    /// then, so this is for work that has been handed on.
+    pub async fn cancelled(&self) {
+        let state = self.session.state();
+        poll_fn(|context| {
+            if (state.protocol.borrow_mut()).watch(self.ticket, context.waker()) {
+                Poll::Pending
+            } else {
+                Poll::Ready(())
+            }
+        })
+        .await;
+    }
+
+    /// The length of the [bulk](crate::Call::bulk) that came beside it, while the call is open.
+    pub fn bulk_len(&self) -> usize {
+        let state = self.session.state();
+        state.protocol.borrow_mut().bulk_length(self.ticket)
+    }
+
+    /// Fetches the bulk, once. Large bulk stays with the caller until this is polled, so a handler
+    /// that answers without it moves none of it.
+    pub async fn pull(&self) -> Result<Payload, Cause> {
+        self.fetch(None).await
+    }
+
+    /// Like [`pull`](Self::pull), into a buffer of the endpoint's domain.
+    pub async fn pull_into(&self, mut buffer: Buffer) -> Result<Buffer, Cause> {
+        self.session.state().agenda.check_domain(&buffer)?;
+        let (length, capacity) = (self.bulk_len(), buffer.capacity());
+        if length > capacity {
+            let reason = format!("{length} bytes of bulk do not fit in a buffer of {capacity}");
+            return Err(Cause::Memory(reason.into()));
+        }
+        buffer.clear();
+        let landed = self.fetch(Some(buffer)).await?.into_buffer();
+        landed.map_err(|_| Cause::BulkTaken)
+    }
+
+    async fn fetch(&self, mut landing: Option<Buffer>) -> Result<Payload, Cause> {
+        let state = self.session.state();
+        let bulk = poll_fn(|context| {
+            let polled =
+                (state.protocol.borrow_mut()).poll_bulk(self.ticket, &mut landing, context.waker());
+            state.mark_busy();
+            polled
+        });
+        Ok(bulk.await?.moved_into(landing))
+    }
+
+    /// The depth of the calls that it waits for.
+    pub(crate) fn nested_depth(&self) -> Depth {
+        self.ticket.depth + 1
     }
 }
 
-impl Deref for Request {
-    type Target = [u8];
+impl Request {
+    /// The bytes, with no copy.
+    #[inline(always)]
+    pub fn into_payload(self) -> Payload {
+        self.body
+    }
+}
+
+impl<Q> Deref for Request<Q> {
+    type Target = Q;
 
     #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.payload
+    fn deref(&self) -> &Q {
+        &self.body
     }
 }

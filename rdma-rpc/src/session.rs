@@ -1,52 +1,148 @@
 //! The handle of a connection to one peer.
 
-use std::cell::{Cell, OnceCell};
-use std::fmt;
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::{fmt, io};
 
-use crate::endpoint::Shared;
-use crate::engine::SessionKey;
-use crate::{Call, Cause, Method, Payload};
+use rdma_core::{Error, Result};
 
-pub(crate) const ENDPOINT_DROPPED: &str = "its endpoint was dropped";
+use crate::agenda::{Agenda, Order};
+use crate::call::Draft;
+use crate::connect::Target;
+use crate::engine::ChannelKey;
+use crate::protocol::{Hello, Protocol};
+use crate::wakeups::Watchers;
+use crate::{Argument, Call, Cause, Client, Method, ReplyBody};
 
-/// What outlasts the connection itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Status {
+    Opening,
+    Open,
+    Closed,
+}
+
+/// What handles, futures and the engine share. It outlasts its connections.
 pub(crate) struct SessionState {
-    pub(crate) endpoint: Weak<Shared>,
-    pub(crate) key: SessionKey,
-    peer: SocketAddr,
-    dialed: bool,
+    /// Never borrowed while the user's code runs.
+    pub(crate) protocol: RefCell<Protocol>,
+    pub(crate) agenda: Rc<Agenda>,
+    pub(crate) key: Cell<ChannelKey>,
+    listed: Cell<bool>,
     handles: Cell<usize>,
-    ended: OnceCell<Cause>,
+    status: Cell<Status>,
+    status_watchers: Watchers,
+    /// Why it could not be opened.
+    failure: Cell<Option<Error>>,
+    peer: Cell<SocketAddr>,
+    token: Vec<u8>,
+    /// Where it is dialed, if this side does that.
+    target: Option<Target>,
+    /// Whether it may be dialed, now or again.
+    wanted: Cell<bool>,
 }
 
 impl SessionState {
-    pub(crate) fn new(
-        endpoint: Weak<Shared>,
-        key: SessionKey,
-        peer: SocketAddr,
-        dialed: bool,
-    ) -> Self {
+    pub(crate) fn accepted(agenda: Rc<Agenda>, peer: SocketAddr, token: Vec<u8>) -> Self {
         Self {
-            endpoint,
-            key,
-            peer,
-            dialed,
+            protocol: RefCell::default(),
+            agenda,
+            key: Cell::default(),
+            listed: Cell::new(false),
             handles: Cell::new(0),
-            ended: OnceCell::new(),
+            status: Cell::new(Status::Opening),
+            status_watchers: Watchers::default(),
+            failure: Cell::new(None),
+            peer: Cell::new(peer),
+            token,
+            target: None,
+            wanted: Cell::new(false),
         }
     }
 
-    pub(crate) fn end(&self, cause: Cause) {
-        self.ended.get_or_init(|| cause);
+    pub(crate) fn dialed(agenda: Rc<Agenda>, target: Target) -> Self {
+        let (peer, token) = (target.addresses[0], target.introduction.token.clone());
+        Self {
+            target: Some(target),
+            wanted: Cell::new(true),
+            ..Self::accepted(agenda, peer, token)
+        }
     }
 
-    /// Why a session that can no longer be found has ended.
-    pub(crate) fn cause(&self) -> Cause {
-        self.ended
-            .get_or_init(|| Cause::Disconnected(ENDPOINT_DROPPED.into()))
-            .clone()
+    pub(crate) fn never_opened(reason: &str) -> Error {
+        Error::io("open the session", io::Error::other(reason))
+    }
+
+    /// Has the next turn visit it. Call it after every change to the protocol.
+    #[inline]
+    pub(crate) fn mark_busy(&self) {
+        if !self.listed.replace(true) {
+            self.agenda.list(self.key.get());
+        }
+        self.agenda.rouse_driver();
+    }
+
+    /// Ends a visit.
+    #[inline]
+    pub(crate) fn stay_busy(&self, stays: bool) {
+        self.listed.set(stays);
+        if stays {
+            self.agenda.list(self.key.get());
+        }
+    }
+
+    pub(crate) fn wanted_target(&self) -> Option<&Target> {
+        self.target.as_ref().filter(|_| self.wanted.get())
+    }
+
+    /// Dials again if it is closed and meant to. Calls then wait for the new connection.
+    pub(crate) fn revive(self: &Rc<Self>) {
+        if self.status.get() == Status::Closed
+            && self.wanted_target().is_some_and(|target| target.reconnects)
+            && self.agenda.order(Order::Dial(self.clone())).is_ok()
+        {
+            self.status.set(Status::Opening);
+            self.protocol.borrow_mut().expect_reopening();
+        }
+    }
+
+    pub(crate) fn attach(&self, key: ChannelKey) {
+        self.key.set(key);
+        self.stay_busy(true);
+    }
+
+    pub(crate) fn open(&self, at: SocketAddr, local: &Hello, peer: &Hello, woken: &mut Vec<Waker>) {
+        self.protocol.borrow_mut().open(local, peer);
+        self.peer.set(at);
+        self.status.set(Status::Open);
+        self.status_watchers.take(woken);
+        self.mark_busy();
+    }
+
+    pub(crate) fn keep_failure(&self, error: Error) {
+        self.failure.set(Some(error));
+    }
+
+    pub(crate) fn end(&self, reason: &Arc<str>, woken: &mut Vec<Waker>) {
+        let mut protocol = self.protocol.borrow_mut();
+        protocol.close(Cause::Disconnected(reason.clone()));
+        woken.append(&mut protocol.woken);
+        if self.status.replace(Status::Closed) == Status::Opening {
+            let failure = self.failure.take();
+            self.keep_failure(failure.unwrap_or_else(|| Self::never_opened(reason)));
+        }
+        self.status_watchers.take(woken);
+    }
+
+    pub(crate) fn poll_opened(&self, waker: &Waker) -> Poll<Result<()>> {
+        if self.status.get() == Status::Opening {
+            self.status_watchers.add(waker);
+            return Poll::Pending;
+        }
+        Poll::Ready(self.failure.take().map_or(Ok(()), Err))
     }
 }
 
@@ -66,31 +162,61 @@ impl Session {
     ///
     /// Any number of calls may be pending; those beyond
     /// [`max_calls`](crate::EndpointBuilder::max_calls) wait their turn.
-    #[inline]
-    pub fn call(&self, method: Method, request: impl Into<Payload>) -> Call {
-        Call::new(self.clone(), method.id(), request.into())
+    #[inline(always)]
+    pub fn call<Q, R: ReplyBody>(
+        &self,
+        method: Method<Q, R>,
+        request: impl Argument<Q>,
+    ) -> Call<R> {
+        Call::new(
+            self.clone(),
+            Draft::new(method.id(), request.encode_argument()),
+        )
+    }
+
+    /// A handle through which other threads can call on this session, while its endpoint is driven.
+    pub fn client(&self) -> Client {
+        Client::sharing(self)
     }
 
     /// The address that the peer's end of the session was set up from.
     pub fn peer_address(&self) -> SocketAddr {
-        self.0.peer
+        self.0.peer.get()
     }
 
-    /// Whether the session has ended, so that every further call fails.
+    /// The [token](crate::Connect::token) that it was dialed with.
+    pub fn token(&self) -> &[u8] {
+        &self.0.token
+    }
+
+    /// Whether it has ended. Every further call fails, unless it is
+    /// [reconnecting](crate::Connect::reconnecting).
     pub fn is_closed(&self) -> bool {
-        self.0.ended.get().is_some()
+        self.0.status.get() == Status::Closed
+    }
+
+    /// Waits until it [has ended](Self::is_closed).
+    pub async fn closed(&self) {
+        poll_fn(|context| {
+            if self.is_closed() {
+                return Poll::Ready(());
+            }
+            self.0.status_watchers.add(context.waker());
+            Poll::Pending
+        })
+        .await;
+    }
+
+    /// Ends it for good at the endpoint's next turn, which fails the calls in progress.
+    #[cold]
+    pub fn close(&self) {
+        self.0.wanted.set(false);
+        let _already_stopped = self.0.agenda.order(Order::Close(self.0.clone()));
     }
 
     #[inline]
-    pub(crate) fn state(&self) -> &SessionState {
+    pub(crate) fn state(&self) -> &Rc<SessionState> {
         &self.0
-    }
-
-    #[cold]
-    fn close(&self) {
-        if let Some(endpoint) = self.0.endpoint.upgrade() {
-            endpoint.change(|engine| engine.close_session(self.0.key, "this side closed it"));
-        }
     }
 }
 
@@ -105,7 +231,7 @@ impl Drop for Session {
     #[inline]
     fn drop(&mut self) {
         self.0.handles.set(self.0.handles.get() - 1);
-        if self.0.dialed && self.0.handles.get() == 0 {
+        if self.0.handles.get() == 0 && self.0.wanted.get() {
             self.close();
         }
     }
@@ -114,8 +240,8 @@ impl Drop for Session {
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Session")
-            .field("peer", &self.0.peer)
-            .field("closed", &self.is_closed())
+            .field("peer", &self.peer_address())
+            .field("status", &self.0.status.get())
             .finish()
     }
 }

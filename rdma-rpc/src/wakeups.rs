@@ -1,5 +1,6 @@
-//! How a handler's task, from any thread, gets the endpoint to poll it again.
+//! How a handler's task, from any thread, gets the endpoint to poll it again, and the reverse.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,7 +18,7 @@ pub(crate) struct Wakeups {
     ready: Mutex<Vec<TaskId>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -85,5 +86,22 @@ impl Wake for TaskWaker {
         self.wakeups.any_ready.store(true, Ordering::Release);
         drop(ready);
         self.wakeups.wake_drivers();
+    }
+}
+
+/// Futures on the endpoint's thread that wait for one event.
+#[derive(Default)]
+pub(crate) struct Watchers(RefCell<Vec<Waker>>);
+
+impl Watchers {
+    pub(crate) fn add(&self, waker: &Waker) {
+        if !self.0.borrow().iter().any(|known| known.will_wake(waker)) {
+            let waker = waker.clone();
+            self.0.borrow_mut().push(waker);
+        }
+    }
+
+    pub(crate) fn take(&self, woken: &mut Vec<Waker>) {
+        woken.append(&mut self.0.borrow_mut());
     }
 }

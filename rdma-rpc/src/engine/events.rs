@@ -1,21 +1,21 @@
-//! Sockets and timers, looked at after a sleep and otherwise once per tick of the kernel's clock.
+//! Sockets, looked at after a sleep and otherwise once per tick of the kernel's clock.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
-use std::time::Instant;
 
-use rdma_core::{CompletionChannel, Error, LinkState, Listener, Pulse, Result};
+use rdma_core::{CompletionChannel, Error, LinkState, Result};
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use slotmap::{Key, KeyData};
 
-use super::{Engine, SessionKey};
+use super::channel::Line;
+use super::{ChannelKey, Door, Engine, find};
 
-// A session's token is its key, whose upper half is never zero.
-const CHANNEL_TOKEN: u64 = 0;
-const LISTENER_TOKEN: u64 = 1;
+// A channel's token is its key, whose upper half is never zero.
+const COMPLETIONS_TOKEN: u64 = 0;
+const DOOR_TOKEN: u64 = 1;
 const EVENTS_PER_TURN: usize = 32;
 
 /// One descriptor for the completion channel and every socket.
@@ -25,16 +25,14 @@ pub(super) struct Events {
 }
 
 impl Events {
-    pub(super) fn new(channel: &CompletionChannel, listener: Option<&Listener>) -> Result<Self> {
+    pub(super) fn new(channel: &CompletionChannel, door: Option<&Door>) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failure)?;
         let events = Self {
             epoll: Rc::new(epoll),
             last_tick: Timespec::default(),
         };
-        events.add(channel, CHANNEL_TOKEN)?;
-        listener
-            .map(|listener| events.add(listener, LISTENER_TOKEN))
-            .transpose()?;
+        events.add(channel, COMPLETIONS_TOKEN)?;
+        door.map(|door| events.add(door, DOOR_TOKEN)).transpose()?;
         Ok(events)
     }
 
@@ -42,8 +40,8 @@ impl Events {
         self.epoll.clone()
     }
 
-    pub(super) fn watch(&self, source: impl AsFd, session: SessionKey) -> Result<()> {
-        self.add(source, session.data().as_ffi())
+    pub(super) fn watch(&self, source: impl AsFd, key: ChannelKey) -> Result<()> {
+        self.add(source, key.data().as_ffi())
     }
 
     /// Closing a descriptor is not enough while a forked child still holds it.
@@ -56,6 +54,11 @@ impl Events {
     pub(super) fn clock_ticked(&mut self) -> bool {
         let now = clock_gettime(ClockId::MonotonicCoarse);
         std::mem::replace(&mut self.last_tick, now) != now
+    }
+
+    /// Has the next turn go on with what this one left.
+    pub(super) fn tick_again(&mut self) {
+        self.last_tick = Timespec::default();
     }
 
     fn add(&self, source: impl AsFd, token: u64) -> Result<()> {
@@ -81,70 +84,39 @@ impl Engine {
             Err(Errno::INTR) => return Ok(true),
             Err(errno) => return Err(failure(errno)),
         };
+        if ready.len() == EVENTS_PER_TURN {
+            self.events.tick_again();
+        }
         let mut worked = false;
-        // The channel is only here to end a sleep, and `arm` clears it.
+        // The completion channel is only here to end a sleep, and `arm` clears it.
         for token in ready
             .iter()
             .map(|event| event.data.u64())
-            .filter(|&token| token != CHANNEL_TOKEN)
+            .filter(|&token| token != COMPLETIONS_TOKEN)
         {
             worked = true;
             match token {
-                LISTENER_TOKEN => self.accept_sessions(),
+                DOOR_TOKEN => self.accept_sessions(),
                 _ => self.check_socket(KeyData::from_ffi(token).into()),
             }
         }
         Ok(worked)
     }
 
-    fn check_socket(&mut self, key: SessionKey) {
-        match self.with_connection(key, |connection, _| connection.link.check()) {
-            Some(LinkState::Closed) => self.close_session(key, "the peer closed it or exited"),
-            Some(LinkState::Connecting | LinkState::Ready) => {}
-            None => self.advance_dial(key),
-        }
-    }
-
-    /// Only the earliest deadline is kept, so arming a timer costs nothing. Reaching it scans all.
-    pub(super) fn check_timers(&mut self) -> bool {
-        let now = Instant::now();
-        if self
-            .next_timer
-            .take_if(|deadline| *deadline <= now)
-            .is_none()
-        {
-            return false;
-        }
-        self.expire_calls(now);
-        self.accept_sessions();
-        let mut sessions = std::mem::take(&mut self.scanned);
-        sessions.extend(self.connections.keys());
-        for key in sessions.drain(..) {
-            self.advance_dial(key);
-            self.check_liveness(key, now);
-        }
-        self.scanned = sessions;
-        true
-    }
-
-    fn check_liveness(&mut self, key: SessionKey, now: Instant) {
-        let checked = self.with_connection(key, |connection, _| {
-            let pulse = connection.liveness.check(now);
-            if pulse == Pulse::HeartbeatDue && connection.link.state() == LinkState::Ready {
-                connection.protocol.request_heartbeat();
+    fn check_socket(&mut self, key: ChannelKey) {
+        let Some(channel) = find(&mut self.channels, key) else {
+            return;
+        };
+        let Line::Open(connection) = &mut channel.line else {
+            return self.advance_dial(key);
+        };
+        match connection.link.check() {
+            LinkState::Connecting => {}
+            LinkState::Ready => {
+                connection.ready = true;
+                channel.session.mark_busy();
             }
-            (pulse, connection.liveness.next_check())
-        });
-        match checked {
-            Some((Pulse::Dead, _)) => self.close_session(
-                key,
-                format!(
-                    "the peer was silent for {:?}",
-                    self.settings.hello.peer_timeout
-                ),
-            ),
-            Some((_, next_check)) => self.schedule(Some(next_check)),
-            None => {}
+            LinkState::Closed => self.doom(key, "the peer closed it or exited"),
         }
     }
 }

@@ -15,16 +15,29 @@ use rdma_mempool::Pool;
 
 use super::Settings;
 use crate::Payload;
-
-pub(super) const MAX_MESSAGE_BUFFERS: usize = 1 << 20;
+use crate::protocol::{Charge, Depth, Loan, MAX_DEPTH};
 
 /// What a large payload needs a buffer for.
 #[derive(Clone, Copy)]
 pub(super) enum Role {
-    OutgoingRequest,
     IncomingRequest,
     OutgoingReply,
     IncomingReply,
+    /// It may wait for the server's handlers, and so for deeper calls.
+    OutgoingRequest(Depth),
+}
+
+impl Role {
+    const COUNT: usize = Self::OutgoingRequest(MAX_DEPTH).index() + 1;
+
+    const fn index(self) -> usize {
+        match self {
+            Self::IncomingRequest => 0,
+            Self::OutgoingReply => 1,
+            Self::IncomingReply => 2,
+            Self::OutgoingRequest(depth) => 3 + depth as usize,
+        }
+    }
 }
 
 /// Whether `error` could pass once other memory is unlocked.
@@ -32,42 +45,12 @@ pub(super) fn is_crowded_out(error: &Error) -> bool {
     matches!(error, Error::LockedMemory { requested, limit, .. } if requested <= limit)
 }
 
-/// Adds to a counter for as long as it lives.
-pub(super) struct Charge {
-    counter: Rc<Cell<usize>>,
-    amount: usize,
-}
-
-impl Charge {
-    fn new(counter: &Rc<Cell<usize>>, amount: usize) -> Self {
-        counter.set(counter.get() + amount);
-        Self {
-            counter: counter.clone(),
-            amount,
-        }
-    }
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.counter.set(self.counter.get() - self.amount);
-    }
-}
-
-/// Stands for one transfer in flight in a buffer of ours.
-pub(super) struct Loan {
-    _in_flight: Charge,
-    pooled: bool,
-}
-
-impl Loan {
-    /// A buffer outside the pools is not handed on, so that pinned memory stays bounded.
-    pub(super) fn deliver(self, buffer: Buffer) -> Payload {
-        if self.pooled {
-            buffer.into()
-        } else {
-            buffer[..].into()
-        }
+/// A buffer outside the pools is not handed on, so that pinned memory stays bounded.
+pub(super) fn deliver(buffer: Buffer, loan: Option<Loan>) -> Payload {
+    if loan.is_none_or(|loan| loan.pooled) {
+        buffer.into()
+    } else {
+        buffer[..].into()
     }
 }
 
@@ -76,10 +59,10 @@ pub(super) struct BulkMemory {
     /// By rising buffer size.
     pools: Vec<Pool>,
     /// For each role, the transfers in flight in the pools' buffers, and outside them.
-    pooled: [Rc<Cell<usize>>; 4],
-    unpooled: [Rc<Cell<usize>>; 4],
-    admitted_bytes: Rc<Cell<usize>>,
-    max_admitted_bytes: usize,
+    pooled: [Rc<Cell<usize>>; Role::COUNT],
+    unpooled: [Rc<Cell<usize>>; Role::COUNT],
+    /// The grants of all sessions.
+    pub(super) grants: Rc<Cell<usize>>,
 }
 
 impl BulkMemory {
@@ -93,10 +76,9 @@ impl BulkMemory {
         Ok(Self {
             domain: domain.clone(),
             pools,
-            pooled: Default::default(),
-            unpooled: Default::default(),
-            admitted_bytes: Rc::default(),
-            max_admitted_bytes: settings.request_memory,
+            pooled: std::array::from_fn(|_| Rc::default()),
+            unpooled: std::array::from_fn(|_| Rc::default()),
+            grants: Rc::default(),
         })
     }
 
@@ -105,7 +87,7 @@ impl BulkMemory {
         let loan = |pooled| {
             let in_flight = if pooled { &self.pooled } else { &self.unpooled };
             Loan {
-                _in_flight: Charge::new(&in_flight[role as usize], 1),
+                _in_flight: Charge::new(&in_flight[role.index()], 1),
                 pooled,
             }
         };
@@ -116,8 +98,8 @@ impl BulkMemory {
             return Some(Ok((buffer, loan(true))));
         }
         // What fits no pool gains nothing by waiting for pooled transfers, which may never pause.
-        let awaits_pool = !fitting.is_empty() && self.pooled[role as usize].get() > 0;
-        if awaits_pool || self.unpooled[role as usize].get() > 0 {
+        let awaits_pool = !fitting.is_empty() && self.pooled[role.index()].get() > 0;
+        if awaits_pool || self.unpooled[role.index()].get() > 0 {
             return None;
         }
         match Buffer::allocate(&self.domain, length) {
@@ -130,7 +112,7 @@ impl BulkMemory {
     pub(super) fn will_unlock_memory(&self) -> bool {
         [Role::IncomingRequest, Role::OutgoingReply]
             .into_iter()
-            .any(|role| self.unpooled[role as usize].get() > 0)
+            .any(|role| self.unpooled[role.index()].get() > 0)
     }
 
     /// Takes `payload` as a registered buffer, copying it only if it is not one. Unless that
@@ -143,6 +125,7 @@ impl BulkMemory {
         if payload.is_registered_in(&self.domain) {
             return std::mem::take(payload)
                 .into_buffer()
+                .ok()
                 .map(|buffer| Ok((buffer, None)));
         }
         Some(
@@ -152,13 +135,6 @@ impl BulkMemory {
                     Ok((buffer, Some(loan)))
                 }),
         )
-    }
-
-    /// Counts a large request against the server's budget, or gives `None` until there is room.
-    pub(super) fn admit(&self, length: usize) -> Option<Charge> {
-        let admitted = self.admitted_bytes.get();
-        (admitted == 0 || admitted.saturating_add(length) <= self.max_admitted_bytes)
-            .then(|| Charge::new(&self.admitted_bytes, length))
     }
 }
 

@@ -1,171 +1,156 @@
-//! Runs the protocol on verbs.
+//! Runs the sessions' protocols on verbs.
 //!
-//! The engine never calls user code: it queues [`Job`]s for the handlers and wakers for the
-//! futures, and the endpoint runs both once the engine is no longer borrowed.
+//! Only a turn works on the engine. Sessions and futures leave their wishes in their own protocol
+//! and on the [`Agenda`], so handlers and wakers can run in the middle of a turn, as long as no
+//! protocol is borrowed.
 
-mod calls;
-mod connection;
+mod accepting;
+mod channel;
+mod completions;
+mod dialing;
 mod events;
 mod grants;
 mod memory;
-mod receive;
-mod serving;
-mod setup;
+mod receives;
+mod sizing;
 mod teardown;
+mod timers;
+mod transfers;
 mod transmit;
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rdma_core::{
-    Buffer, CompletionQueue, Error, Listener, ProtectionDomain, QueuePairBuilder, Result,
-};
+use rdma_core::{Buffer, CompletionQueue, Error, QueuePairBuilder, Result};
 use rdma_mempool::Pool;
-use slotmap::{SecondaryMap, SlotMap};
+use slotmap::SlotMap;
 
-use calls::Calls;
-pub(crate) use calls::Outcome;
-use connection::Connection;
+pub(crate) use accepting::{AcceptHook, Door};
+use channel::Channel;
 use events::Events;
 use memory::BulkMemory;
-pub(crate) use serving::{Answer, Job, cancelled};
-use setup::Dial;
+use receives::Receives;
+use sizing::Sizes;
+use timers::Timers;
+use transmit::SendBuffers;
 
-use crate::endpoint::Shared;
-use crate::method::MethodId;
-use crate::protocol::Hello;
+use crate::agenda::{Agenda, Order};
+use crate::handlers::Handlers;
+use crate::protocol::{Admission, Hello};
 
 slotmap::new_key_type! {
-    pub(crate) struct SessionKey;
-    pub(crate) struct CallKey;
+    /// Names a connection. A session that reconnects gets a new one.
+    pub(crate) struct ChannelKey;
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) hello: Hello,
+    pub(crate) name: String,
     pub(crate) max_sessions: usize,
-    pub(crate) connect_timeout: Duration,
     pub(crate) request_memory: usize,
+    pub(crate) receive_memory: usize,
     pub(crate) bulk_buffers: Vec<(usize, usize)>,
     pub(crate) queue_pair: QueuePairBuilder,
 }
 
 pub(crate) struct Engine {
-    /// `None` while the session is being dialed.
-    connections: SlotMap<SessionKey, Option<Box<Connection>>>,
-    dials: SecondaryMap<SessionKey, Dial>,
-    listener: Option<Listener>,
-    calls: Calls,
-    /// Sessions with something to send, or a transfer that waits for room or memory.
-    busy: Vec<SessionKey>,
+    /// `None` only while its queue pair is being made.
+    channels: SlotMap<ChannelKey, Option<Box<Channel>>>,
+    handlers: Handlers,
     /// Receive buffers are posted again after the replies have left, off the critical path.
-    spent: Vec<(SessionKey, Buffer)>,
-    /// Sessions to close at the end of the turn, and why.
-    doomed: Vec<(SessionKey, Arc<str>)>,
-    pub(crate) jobs: VecDeque<Job>,
-    /// The served methods, sorted. A job names its handler by its index here.
-    methods: Vec<MethodId>,
+    spent: Vec<(ChannelKey, Buffer)>,
+    receives: Receives,
+    resources: Resources,
     /// Apart, so that completions are handled as they are polled.
     completions: Rc<RefCell<CompletionQueue>>,
-    messages: Pool,
-    bulk: BulkMemory,
-
+    /// Channels to close at the end of the turn, and why.
+    doomed: Vec<(ChannelKey, Arc<str>)>,
+    /// Room for the busy channels while they are visited.
+    visiting: Vec<ChannelKey>,
+    door: Option<Door>,
+    accept_hook: Option<AcceptHook>,
     events: Events,
-    /// No timer is due before this.
-    next_timer: Option<Instant>,
-    /// Room for the sessions that a timer visits, so that it allocates nothing.
-    scanned: Vec<SessionKey>,
+    timers: Timers,
+    skipped_clock: bool,
+    sizes: Sizes,
     settings: Settings,
-    domain: ProtectionDomain,
-    endpoint: Weak<Shared>,
+    agenda: Rc<Agenda>,
+}
+
+/// What the channels share.
+struct Resources {
+    send_buffers: SendBuffers,
+    bulk: BulkMemory,
+    admission: Admission,
+    woken: Vec<Waker>,
 }
 
 impl Engine {
     pub(crate) fn new(
-        domain: ProtectionDomain,
+        agenda: Rc<Agenda>,
         settings: Settings,
-        methods: Vec<MethodId>,
-        listener: Option<Listener>,
+        handlers: Handlers,
+        door: Option<Door>,
+        accept_hook: Option<AcceptHook>,
     ) -> Result<Self> {
         settings.hello.check().map_err(Error::InvalidInput)?;
-        if settings.max_sessions == 0 {
-            return Err(Error::InvalidInput(
-                "max_sessions must be at least 1".into(),
-            ));
-        }
-        let receives = usize::from(settings.hello.receives);
-        let entries = settings
-            .max_sessions
-            .saturating_mul(receives + setup::send_depth(&domain, &settings) as usize);
-        let device = domain.device();
-
-        let completions = CompletionQueue::new(
-            device,
-            entries.min(device.limits().max_completions as usize) as u32,
-        )?;
-        // One set of buffers to receive into, and at most one send buffer per credit.
-        let buffers = settings
-            .max_sessions
-            .saturating_mul(2 * receives)
-            .min(memory::MAX_MESSAGE_BUFFERS);
+        let domain = &agenda.domain;
+        let sizes = Sizes::new(&settings, domain.device().limits())?;
+        let mut completions = CompletionQueue::new(domain.device(), sizes.completions)?;
+        let message_size = settings.hello.message_size.into();
+        let messages = Pool::new(domain, message_size, sizes.message_buffers);
+        let messages = messages.map_err(memory::pool_error)?;
         Ok(Self {
-            connections: SlotMap::with_key(),
-            dials: SecondaryMap::new(),
-            calls: Calls::default(),
-            busy: Vec::new(),
+            channels: SlotMap::with_key(),
+            handlers,
             spent: Vec::new(),
-            doomed: Vec::new(),
-            jobs: VecDeque::new(),
-            methods,
-
-            messages: Pool::new(&domain, settings.hello.message_size.into(), buffers)
-                .map_err(memory::pool_error)?,
-            bulk: BulkMemory::new(&domain, &settings)?,
-
-            events: Events::new(completions.channel(), listener.as_ref())?,
+            receives: Receives::new(domain, &mut completions, messages.clone(), &sizes)?,
+            resources: Resources {
+                send_buffers: SendBuffers::new(messages),
+                bulk: BulkMemory::new(domain, &settings)?,
+                admission: Admission::new(settings.request_memory, settings.hello.max_payload),
+                woken: Vec::new(),
+            },
+            events: Events::new(completions.channel(), door.as_ref())?,
             completions: Rc::new(completions.into()),
-            listener,
-            next_timer: None,
-            scanned: Vec::new(),
+            doomed: Vec::new(),
+            visiting: Vec::new(),
+            door,
+            accept_hook,
+            timers: Timers::default(),
+            skipped_clock: false,
+            sizes,
             settings,
-            domain,
-            endpoint: Weak::new(),
+            agenda,
         })
-    }
-
-    /// Gives sessions their way back to the endpoint.
-    pub(crate) fn adopt(&mut self, endpoint: Weak<Shared>) {
-        self.endpoint = endpoint;
     }
 
     pub(crate) fn descriptor(&self) -> Rc<OwnedFd> {
         self.events.descriptor()
     }
 
-    /// The first half of a turn: sends what futures have queued, and takes in what has arrived.
+    /// Sends what futures have queued, takes in what has arrived, sends what handlers have
+    /// answered, looks after sockets and timers, and wakes futures. Tells whether there was any work.
     #[inline]
-    pub(crate) fn begin_turn(&mut self) -> Result<bool> {
-        let sent = self.transmit() | self.repost();
-        Ok(self.poll_completions()? | sent)
-    }
-
-    /// The second half: sends what handlers have answered, and looks after sockets and timers.
-    #[inline]
-    pub(crate) fn end_turn(&mut self, just_slept: bool) -> Result<bool> {
-        let mut worked = self.transmit();
-        if self.events.clock_ticked() | just_slept {
+    pub(crate) fn turn(&mut self) -> Result<bool> {
+        let just_slept = self.agenda.is_armed();
+        let mut worked = self.visit_busy() | self.repost();
+        worked |= self.poll_completions()? | self.handlers.poll_woken();
+        worked |= self.visit_busy();
+        // A future that has its reply goes before the clock, but never twice in a row.
+        self.skipped_clock = !(self.resources.woken.is_empty() | self.skipped_clock | just_slept);
+        if !self.skipped_clock && (self.events.clock_ticked() | just_slept) {
             worked |= self.check_sockets()? | self.check_timers();
         }
-        if !self.doomed.is_empty() {
-            self.close_doomed()?;
-            worked = true;
+        if self.agenda.has_orders() || !self.doomed.is_empty() || self.timers.shutdown.is_some() {
+            worked |= self.do_rare_work()?;
         }
-        Ok(worked)
+        Ok(self.wake_futures() | worked)
     }
 
     pub(crate) fn arm(&mut self) -> Result<()> {
@@ -173,59 +158,42 @@ impl Engine {
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        self.next_timer
+        self.timers.earliest()
     }
 
-    /// Swaps the wakers that are due into `empty`.
-    #[inline]
-    pub(crate) fn take_woken(&mut self, empty: &mut Vec<Waker>) {
-        std::mem::swap(&mut self.calls.woken, empty);
-    }
-
-    #[inline]
-    pub(crate) fn has_woken(&self) -> bool {
-        !self.calls.woken.is_empty()
-    }
-
-    #[inline]
-    fn schedule(&mut self, deadline: Option<Instant>) {
-        if let Some(deadline) = deadline {
-            self.next_timer = Some(
-                self.next_timer
-                    .map_or(deadline, |earliest| earliest.min(deadline)),
-            );
+    #[inline(never)]
+    fn do_rare_work(&mut self) -> Result<bool> {
+        let mut worked = self.close_doomed()?;
+        while let Some(order) = self.agenda.next_order() {
+            worked = true;
+            match order {
+                Order::Dial(session) => {
+                    // Sessions that were closed before it still hold their room.
+                    self.close_doomed()?;
+                    self.start_dial(session);
+                }
+                Order::Close(session) => self.doom(session.key.get(), "this side closed it"),
+                Order::Spawn(task) => self.handlers.spawn(task),
+                Order::ShutDown(deadline) => self.begin_shutdown(deadline),
+            }
         }
+        Ok(worked | self.close_doomed()? | self.finish_shutdown()?)
     }
 
-    /// Runs `action` on an open session, and makes sure that what it queues gets sent.
-    #[inline(always)]
-    fn with_connection<R>(
-        &mut self,
-        key: SessionKey,
-        action: impl FnOnce(&mut Connection, &mut Context<'_>) -> R,
-    ) -> Option<R> {
-        let connection = self.connections.get_mut(key)?.as_deref_mut()?;
-        let result = action(
-            connection,
-            &mut Context {
-                calls: &mut self.calls,
-                jobs: &mut self.jobs,
-                methods: &self.methods,
-                bulk: &self.bulk,
-            },
-        );
-        if !connection.listed_busy && connection.is_busy() {
-            connection.listed_busy = true;
-            self.busy.push(key);
+    #[inline]
+    fn wake_futures(&mut self) -> bool {
+        let any = !self.resources.woken.is_empty();
+        if any {
+            self.resources.woken.drain(..).for_each(Waker::wake);
         }
-        Some(result)
+        any
     }
 }
 
-/// The parts of the engine that a connection works with.
-struct Context<'a> {
-    calls: &'a mut Calls,
-    jobs: &'a mut VecDeque<Job>,
-    methods: &'a [MethodId],
-    bulk: &'a BulkMemory,
+#[inline]
+fn find(
+    channels: &mut SlotMap<ChannelKey, Option<Box<Channel>>>,
+    key: ChannelKey,
+) -> Option<&mut Channel> {
+    channels.get_mut(key)?.as_deref_mut()
 }

@@ -1,163 +1,289 @@
-//! The caller's side of a slot.
+//! A call's life on the caller's side: starting, ending, timing out, being dropped.
 
-use rdma_core::RemoteRegion;
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
-use super::frame::{Body, Frame};
-use super::{Ending, Event, Protocol, Slot, Violation};
+use super::exposing::Access;
+use super::frame::{Body, Head, Layout};
+use super::ledger::{Caller, Entry, Stage};
+use super::slots::Phase;
+use super::{
+    ABOVE_LIMIT, CallId, Depth, Extras, Failure, MAX_DEPTH, Parts, Protocol, Slot, Violation,
+};
 use crate::method::MethodId;
+use crate::{CallError, Cause, Payload};
 
-const UNEXPECTED: Violation = Violation("it answered out of turn");
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    /// Taken, but the peer does not know.
-    Reserved,
-    AwaitingPull,
-    AwaitingReply,
-    Offered,
-    AwaitingWrite,
+/// A request that has no slot yet.
+pub(crate) struct Unsent {
+    pub(crate) method: MethodId,
+    pub(crate) depth: Depth,
+    pub(crate) parts: Parts,
 }
 
-#[derive(Clone, Copy)]
-struct Taken<C> {
-    call: C,
-    phase: Phase,
-    cancelled: bool,
-}
-
-pub(super) struct CallSlots<C> {
-    slots: Vec<Option<Taken<C>>>,
-    free: Vec<Slot>,
-}
-
-impl<C: Copy> CallSlots<C> {
-    pub(super) fn new(count: u16) -> Self {
-        Self {
-            slots: vec![None; count.into()],
-            free: (0..count).rev().collect(),
-        }
-    }
-
-    pub(super) fn pulled(&mut self, slot: Slot) -> Result<C, Violation> {
-        self.advance(slot, Phase::AwaitingPull, Phase::AwaitingReply)
-            .map(|taken| taken.call)
-    }
-
-    /// Gives no call if our cancel is on its way, because that answers the offer.
-    pub(super) fn offered(&mut self, slot: Slot) -> Result<Option<C>, Violation> {
-        self.advance(slot, Phase::AwaitingReply, Phase::Offered)
-            .map(|taken| (!taken.cancelled).then_some(taken.call))
-    }
-
-    #[inline]
-    fn get(&mut self, slot: Slot) -> Option<&mut Taken<C>> {
-        self.slots.get_mut(usize::from(slot))?.as_mut()
-    }
-
-    fn advance(&mut self, slot: Slot, from: Phase, to: Phase) -> Result<Taken<C>, Violation> {
-        let taken = self
-            .get(slot)
-            .filter(|taken| taken.phase == from)
-            .ok_or(UNEXPECTED)?;
-        taken.phase = to;
-        Ok(*taken)
-    }
-
-    #[inline]
-    fn release(&mut self, slot: Slot) {
-        self.slots[usize::from(slot)] = None;
-        self.free.push(slot);
-    }
-}
-
-impl<C: Copy> Protocol<C> {
-    #[inline]
-    pub(crate) fn has_free_slot(&self) -> bool {
-        !self.calls.free.is_empty()
-    }
-
-    /// Takes a slot, for `request`, `large_request` or `cancel`.
-    #[inline]
-    pub(crate) fn reserve(&mut self, call: C) -> Option<Slot> {
-        let slot = self.calls.free.pop()?;
-        self.calls.slots[usize::from(slot)] = Some(Taken {
-            call,
-            phase: Phase::Reserved,
-            cancelled: false,
-        });
-        Some(slot)
-    }
-
-    /// The payload must be [small](Self::max_small_payload).
-    #[inline]
-    pub(crate) fn request(&mut self, slot: Slot, method: MethodId, payload: &[u8]) {
-        self.tell_server(
-            slot,
-            Phase::AwaitingReply,
-            Body::Request { method, payload },
-        );
-    }
-
-    pub(crate) fn large_request(&mut self, slot: Slot, method: MethodId, source: RemoteRegion) {
-        self.tell_server(
-            slot,
-            Phase::AwaitingPull,
-            Body::LargeRequest { method, source },
-        );
-    }
-
-    pub(crate) fn sink(&mut self, slot: Slot, target: RemoteRegion) {
-        self.tell_server(slot, Phase::AwaitingWrite, Body::Sink(target));
-    }
-
-    /// Gives a call up. Tells whether the server knows of it, and so will still end it; if not,
-    /// the slot is free at once.
-    pub(crate) fn cancel(&mut self, slot: Slot) -> bool {
-        let Some(taken) = self.calls.get(slot) else {
-            return false;
-        };
-        if taken.phase == Phase::Reserved {
-            self.calls.release(slot);
-            return false;
-        }
-        if !std::mem::replace(&mut taken.cancelled, true) {
-            self.outbox.push(Frame {
-                slot,
-                body: Body::Cancel,
-            });
-        }
-        true
-    }
-
-    /// Whether the server may have seen the call in `slot`.
-    pub(crate) fn is_sent(&self, slot: Slot) -> bool {
-        self.calls.slots[usize::from(slot)].is_some_and(|taken| taken.phase != Phase::Reserved)
-    }
-
-    #[inline]
-    pub(super) fn ended<'a>(
+impl Protocol {
+    /// The short way to start a call with no bulk. It gives `None` where [`start`](Self::start)
+    /// is needed. `timing` is the deadline and the time left until then.
+    #[inline(always)]
+    pub(crate) fn start_small(
         &mut self,
-        slot: Slot,
-        ending: Ending<'a>,
-    ) -> Result<Event<'a, C>, Violation> {
-        let Taken { call, phase, .. } = *self.calls.get(slot).ok_or(UNEXPECTED)?;
-        let expected = match ending {
-            Ending::Reply(_) => phase == Phase::AwaitingReply,
-            Ending::Written => phase == Phase::AwaitingWrite,
-            Ending::Failed(..) => phase != Phase::Reserved,
-        };
-        if !expected {
-            return Err(UNEXPECTED);
+        (method, depth): (MethodId, Depth),
+        body: &[u8],
+        timing: Option<(Instant, Duration)>,
+        waker: &Waker,
+        replaced: &mut Option<Waker>,
+    ) -> Option<CallId> {
+        if body.len() > self.limits.inline || depth > MAX_DEPTH || self.has_chores() {
+            return None;
         }
-        self.calls.release(slot);
-        Ok(Event::Ended { call, ending })
+        let slot = self.slots.take_shared()?;
+        let (deadline, timeout) = timing.unzip();
+        let call = self
+            .ledger
+            .begin(Stage::InSlot(slot), deadline, waker, replaced);
+        self.slots.fill(slot, call, Phase::AwaitingReply);
+        if let Some(deadline) = deadline {
+            self.watch_deadline(deadline);
+        }
+        let head = Head::new(method, depth, timeout);
+        self.outbox.push(slot, Body::Request(head, body));
+        Some(call)
+    }
+
+    /// Starts any call. A waker that is replaced is handed out, to be dropped outside.
+    pub(crate) fn start(
+        &mut self,
+        unsent: Unsent,
+        extras: Option<Box<Extras>>,
+        deadline: Option<Instant>,
+        now: impl Fn() -> Instant,
+        waker: &Waker,
+        replaced: &mut Option<Waker>,
+    ) -> Result<CallId, Cause> {
+        if let Some(cause) = &self.closed {
+            return Err(cause.clone());
+        } else if unsent.depth > MAX_DEPTH {
+            return Err(Cause::NestedTooDeeply);
+        } else if !self.parting.allows_call(unsent.depth, &self.served) {
+            return Err(Cause::ShuttingDown);
+        } else if self.slots.is_open() {
+            self.limits.check_outgoing(unsent.parts.len())?;
+        }
+        let call = self.ledger.begin(Stage::Over, None, waker, replaced);
+        self.ledger.entry(call).extras = extras;
+        if let Some(deadline) = deadline {
+            self.set_deadline(call, deadline);
+        }
+        if self.slots.has_waiting() {
+            self.wait(call, unsent);
+        } else {
+            self.launch(call, unsent, now);
+        }
+        Ok(call)
+    }
+
+    pub(crate) fn set_deadline(&mut self, call: CallId, deadline: Instant) {
+        self.ledger.entry(call).deadline = Some(deadline);
+        self.watch_deadline(deadline);
+    }
+
+    /// The future was dropped. Tells whether that cancelled the call.
+    pub(crate) fn abandon(&mut self, call: CallId) -> bool {
+        let entry = self.ledger.entry(call);
+        let pending = std::mem::replace(&mut entry.caller, Caller::Gone) == Caller::Pending;
+        self.give_up(call);
+        self.ledger.settle(call, &mut self.woken);
+        pending
+    }
+
+    pub(super) fn launch_waiting(&mut self, now: impl Fn() -> Instant) {
+        while let Some((call, unsent)) = self.slots.next_waiting() {
+            // The limit was not known if the call began before the connection.
+            match self.limits.check_outgoing(unsent.parts.len()) {
+                Ok(()) => self.launch(call, unsent, &now),
+                Err(cause) => self.stop(call, cause),
+            }
+        }
+    }
+
+    fn wait(&mut self, call: CallId, unsent: Unsent) {
+        self.ledger.entry(call).stage = Stage::Waiting(self.slots.wait(call, unsent));
+    }
+
+    fn launch(&mut self, call: CallId, unsent: Unsent, now: impl Fn() -> Instant) {
+        let Some(slot) = self.slots.take(unsent.depth) else {
+            return self.wait(call, unsent);
+        };
+        self.slots.fill(slot, call, Phase::Reserved);
+        self.ledger.entry(call).stage = Stage::InSlot(slot);
+        let packed = unsent.parts.pack(self.limits.inline);
+        if !packed.remote.is_empty() {
+            return self.expose_request(call, slot, (unsent.method, unsent.depth), packed);
+        }
+        let head = self.announce(call, slot, (unsent.method, unsent.depth), now);
+        let body = if packed.body_length == packed.inline.len() {
+            Body::Request(head, &packed.inline)
+        } else {
+            Body::PartedRequest(head, packed.layout(), Default::default())
+        };
+        self.outbox.push(slot, body);
+    }
+
+    /// Gives the head of a request that is about to leave, with the time that it has left.
+    pub(super) fn announce(
+        &mut self,
+        call: CallId,
+        slot: Slot,
+        (method, depth): (MethodId, Depth),
+        now: impl Fn() -> Instant,
+    ) -> Head {
+        self.slots.held(slot).phase = Phase::AwaitingReply;
+        let deadline = self.ledger.entry(call).deadline;
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now()));
+        Head::new(method, depth, timeout)
     }
 
     #[inline(always)]
-    fn tell_server(&mut self, slot: Slot, phase: Phase, body: Body<'_>) {
-        if let Some(taken) = self.calls.get(slot) {
-            taken.phase = phase;
-            self.outbox.push(Frame { slot, body });
+    pub(super) fn reply_arrived(&mut self, slot: Slot, reply: &[u8]) -> Result<(), Violation> {
+        if reply.len() > self.limits.incoming {
+            return Err(ABOVE_LIMIT);
         }
+        let call = self
+            .slots
+            .release(slot, |phase| phase == Phase::AwaitingReply)?;
+        let entry = self.ledger.entry(call);
+        entry.reply.assign(reply);
+        if entry.caller == Caller::Pending && !entry.is_exposed() && entry.extras.is_none() {
+            entry.stage = Stage::Over;
+            entry.resolve(Caller::Replied, &mut self.woken);
+        } else {
+            self.end(call, |_| {});
+        }
+        Ok(())
+    }
+
+    pub(super) fn parted_reply_arrived(
+        &mut self,
+        slot: Slot,
+        layout: Layout<'_>,
+    ) -> Result<(), Violation> {
+        if layout.inline.len() > self.limits.incoming {
+            return Err(ABOVE_LIMIT);
+        }
+        let call = self
+            .slots
+            .release(slot, |phase| phase == Phase::AwaitingReply)?;
+        self.end(call, |entry| {
+            entry.reply.assign(layout.inline);
+            entry.body_length = layout.body_length as usize;
+            entry.complete_reply(Payload::default());
+        });
+        Ok(())
+    }
+
+    pub(super) fn written_arrived(&mut self, slot: Slot) -> Result<(), Violation> {
+        let call = self
+            .slots
+            .release(slot, |phase| phase == Phase::AwaitingWrite)?;
+        self.end(call, |entry| entry.written = true);
+        Ok(())
+    }
+
+    pub(super) fn failure_arrived(
+        &mut self,
+        slot: Slot,
+        failure: Failure,
+        message: &[u8],
+    ) -> Result<(), Violation> {
+        let call = self.slots.release(slot, |phase| {
+            !matches!(phase, Phase::Free | Phase::Reserved)
+        })?;
+        let message = String::from_utf8_lossy(message).into_owned();
+        self.end(call, |entry| {
+            entry.error = Some(Box::new(match failure {
+                Failure::UnknownMethod => CallError::UnknownMethod,
+                Failure::Refused => CallError::Refused(message),
+                Failure::Handler => CallError::Failed(message),
+                Failure::Panicked => CallError::Panicked,
+                Failure::Cancelled => CallError::OutcomeUnknown(Cause::Cancelled),
+                Failure::Expired => CallError::OutcomeUnknown(Cause::TimedOut),
+            }));
+        });
+        Ok(())
+    }
+
+    /// Follows a terminal frame. `record` runs only if the future still waits for the outcome.
+    #[inline(never)]
+    fn end(&mut self, call: CallId, record: impl FnOnce(&mut Entry)) {
+        let entry = self.ledger.entry(call);
+        entry.stage = Stage::Over;
+        if entry.caller == Caller::Pending {
+            record(entry);
+        }
+        self.withdraw_access(call);
+        self.ledger.settle(call, &mut self.woken);
+    }
+
+    pub(super) fn expire_calls(&mut self, now: Instant) {
+        for call in 0..self.ledger.len() {
+            let entry = self.ledger.entry(call);
+            match entry.deadline.filter(|_| entry.caller == Caller::Pending) {
+                Some(deadline) if deadline <= now => self.stop(call, Cause::TimedOut),
+                Some(deadline) => self.watch_deadline(deadline),
+                None => {}
+            }
+        }
+    }
+
+    pub(super) fn close_calls(&mut self, cause: &Cause) {
+        for call in 0..self.ledger.len() {
+            let entry = self.ledger.entry(call);
+            if entry.stage == Stage::Over && !entry.is_exposed() {
+                continue;
+            }
+            // An answer that has arrived whole still counts.
+            if entry.caller == Caller::Pending && (entry.stage != Stage::Over || entry.written) {
+                self.stop(call, cause.clone());
+            }
+            let entry = self.ledger.entry(call);
+            (entry.stage, entry.access) = (Stage::Over, [Access::None; 2]);
+            self.ledger.settle(call, &mut self.woken);
+        }
+        self.slots.close();
+        self.ledger.release_wakers(&mut self.woken);
+    }
+
+    /// Resolves a pending call now, whatever the server makes of it.
+    pub(super) fn stop(&mut self, call: CallId, cause: Cause) {
+        let error = if self.give_up(call) {
+            CallError::OutcomeUnknown(cause)
+        } else {
+            CallError::NotSent(cause)
+        };
+        let entry = self.ledger.entry(call);
+        entry.error = Some(Box::new(error));
+        entry.resolve(Caller::Resolved, &mut self.woken);
+    }
+
+    /// Tells whether the server may have seen the call. If so, slot and grants stay until it ends.
+    fn give_up(&mut self, call: CallId) -> bool {
+        match self.ledger.entry(call).stage {
+            Stage::Over => return true,
+            Stage::Waiting(place) => self.slots.stop_waiting(place),
+            Stage::InSlot(slot) => {
+                self.exposing.forget(call);
+                if self
+                    .slots
+                    .release(slot, |at| at == Phase::Reserved)
+                    .is_err()
+                {
+                    if !std::mem::replace(&mut self.slots.held(slot).cancelled, true) {
+                        self.outbox.push(slot, Body::Cancel);
+                    }
+                    return true;
+                }
+            }
+        }
+        self.ledger.entry(call).stage = Stage::Over;
+        false
     }
 }

@@ -2,56 +2,107 @@
 //!
 //! Credits go back inside ordinary messages, so returning them takes a credit too. Two rules keep
 //! that from deadlocking. The last credit is spent only on a message that returns some. And a side
-//! that owes half of its buffers sends a message even if it has nothing else to say.
+//! that owes half of its window sends a message even if it has nothing else to say.
+//!
+//! A window starts small and doubles each time that it has been used up. When the session is idle,
+//! the sender gives back the credits that it holds, and the receiver keeps those that it owes.
 
 use super::Violation;
 
 /// With fewer, a message that only returns credits would call for another in answer, for ever.
-pub(super) const MIN_RECEIVES: u16 = 4;
+pub(crate) const IDLE_CREDITS: u16 = 3;
 
+#[derive(Default)]
 pub(super) struct Credits {
     /// Messages that we may send, and the most that this can be.
     available: u16,
-    peer_receives: u16,
+    most_available: u16,
     /// Messages that the peer may send, counting credits on their way to it.
     granted: u16,
-    /// Buffers posted again that the peer has not been told of.
+    /// Buffers posted that the peer has not been told of.
     owed: u16,
-    update_threshold: u16,
+    /// Those two, and the buffers that wait to be posted again.
+    window: u16,
+    widest: u16,
+    /// Messages with frames since the window last had a chance to change.
+    used: u16,
 }
 
 impl Credits {
-    pub(super) fn new(receives: u16, peer_receives: u16) -> Self {
+    pub(super) fn new(widest: u16, peers_widest: u16) -> Self {
         Self {
-            available: peer_receives,
-            peer_receives,
-            granted: receives,
+            available: IDLE_CREDITS,
+            most_available: peers_widest,
+            granted: IDLE_CREDITS,
             owed: 0,
-            update_threshold: receives / 2,
+            window: IDLE_CREDITS,
+            widest,
+            used: 0,
         }
     }
 
     #[inline]
-    pub(super) fn received(&mut self, returned: u16) -> Result<(), Violation> {
+    pub(super) fn window(&self) -> u16 {
+        self.window
+    }
+
+    #[inline]
+    pub(super) fn received(&mut self, returned: u16, has_frames: bool) -> Result<(), Violation> {
         self.granted = self
             .granted
             .checked_sub(1)
             .ok_or(Violation("it sent without a credit"))?;
-        if returned > self.peer_receives - self.available {
-            return Err(Violation("it returned credits that were never spent"));
+        if returned > self.most_available - self.available {
+            return Err(Violation("it gave more credits than it has buffers"));
         }
         self.available += returned;
+        self.used = self.used.saturating_add(has_frames.into());
+        Ok(())
+    }
+
+    /// Tells by how much the window should widen.
+    #[inline]
+    pub(super) fn reposted(&mut self) -> u16 {
+        self.owed += 1;
+        if self.used < self.window {
+            return 0;
+        }
+        self.used = 0;
+        self.window.min(self.widest - self.window)
+    }
+
+    pub(super) fn widen(&mut self, buffers: u16) {
+        self.window += buffers;
+        self.owed += buffers;
+    }
+
+    /// Takes out of use the credits that an idle sender does not need.
+    pub(super) fn take_surplus(&mut self) -> Option<u16> {
+        let surplus = self.available.saturating_sub(IDLE_CREDITS);
+        self.available -= surplus;
+        (surplus > 0).then_some(surplus)
+    }
+
+    /// Keeps back the credits that an idle peer has spent on heartbeats.
+    pub(super) fn withhold(&mut self) {
+        let surplus = self.owed.min(self.window - IDLE_CREDITS);
+        self.owed -= surplus;
+        self.window -= surplus;
+    }
+
+    pub(super) fn released(&mut self, credits: u16) -> Result<(), Violation> {
+        if credits > self.granted.min(self.window - IDLE_CREDITS) {
+            return Err(Violation("it released credits that it cannot spare"));
+        }
+        self.granted -= credits;
+        self.window -= credits;
+        self.used = 0;
         Ok(())
     }
 
     #[inline]
-    pub(super) fn reposted(&mut self) {
-        self.owed += 1;
-    }
-
-    #[inline]
     pub(super) fn update_due(&self) -> bool {
-        self.owed >= self.update_threshold
+        self.owed >= (self.window / 2).max(2)
     }
 
     /// The credits that the next message returns, if one may be sent.
@@ -64,5 +115,11 @@ impl Credits {
     pub(super) fn sent(&mut self) {
         self.available -= 1;
         self.granted += std::mem::take(&mut self.owed);
+    }
+
+    /// Whether every credit for our buffers is either with `peer` or owed to it.
+    #[cfg(test)]
+    pub(super) fn balances_with(&self, peer: &Self) -> bool {
+        self.granted == peer.available && self.granted + self.owed == self.window
     }
 }

@@ -1,27 +1,35 @@
 //! The bytes of a message: the credits that it returns, then its frames.
 
+use std::num::NonZeroU32;
+use std::time::Duration;
+
 use rdma_core::RemoteRegion;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Slot, Violation};
+use super::{Depth, MAX_DEPTH, Slot, Violation};
 use crate::method::MethodId;
 
 /// A message that returns no credit and has no frame.
 pub(super) const EMPTY_MESSAGE: [u8; 2] = [0; 2];
-/// What a message holds besides the payload of its only frame.
+/// The most that a message holds besides the payload of its only frame.
 pub(super) const MAX_OVERHEAD: usize =
-    EMPTY_MESSAGE.len() + size_of::<Header>() + size_of::<MethodId>();
+    EMPTY_MESSAGE.len() + size_of::<Header>() + size_of::<PartedRequest>();
 
 const REQUEST: u8 = 1;
-const LARGE_REQUEST: u8 = 2;
-const CANCEL: u8 = 3;
-const SINK: u8 = 4;
-const PULLED: u8 = 5;
-const OFFER: u8 = 6;
-const REPLY: u8 = 7;
-const WRITTEN: u8 = 8;
-const FAILED: u8 = 9;
+const TIMED_REQUEST: u8 = 2;
+const PARTED_REQUEST: u8 = 3;
+const CANCEL: u8 = 4;
+const SINK: u8 = 5;
+const PULLED: u8 = 6;
+const OFFER: u8 = 7;
+const REPLY: u8 = 8;
+const PARTED_REPLY: u8 = 9;
+const WRITTEN: u8 = 10;
+const FAILED: u8 = 11;
+const RELEASE: u8 = 12;
+const GOODBYE: u8 = 13;
+const DONE: u8 = 14;
 
 const TRUNCATED: Violation = Violation("a frame has the wrong length");
 
@@ -29,9 +37,25 @@ const TRUNCATED: Violation = Violation("a frame has the wrong length");
 #[repr(C)]
 struct Header {
     kind: u8,
-    failure: u8,
+    /// A request's depth, or a failure's code.
+    detail: u8,
     slot: U16,
     length: U16,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct TimedRequest {
+    method: U64,
+    microseconds: U32,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct PartedRequest {
+    head: TimedRequest,
+    body_length: U64,
+    source: Region,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -50,35 +74,60 @@ pub(crate) enum Failure {
     Handler,
     Panicked,
     Cancelled,
+    Expired,
+}
+
+/// What every request starts with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Head {
+    pub(super) method: MethodId,
+    pub(super) depth: Depth,
+    pub(super) microseconds: Option<NonZeroU32>,
+}
+
+/// The part of a body and its bulk that is in the frame, and where the body ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Layout<'a> {
+    pub(super) body_length: u64,
+    pub(super) inline: &'a [u8],
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Frame<'a> {
+pub(super) struct Frame<'a> {
     pub(super) slot: Slot,
     pub(super) body: Body<'a>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Body<'a> {
-    Request {
-        method: MethodId,
-        payload: &'a [u8],
-    },
-    LargeRequest {
-        method: MethodId,
-        source: RemoteRegion,
-    },
+    Request(Head, &'a [u8]),
+    PartedRequest(Head, Layout<'a>, RemoteRegion),
     Cancel,
     Sink(RemoteRegion),
     Pulled,
-    Offer(u64),
+    /// With the length that is left to write.
+    Offer(Layout<'a>, u64),
     Reply(&'a [u8]),
+    PartedReply(Layout<'a>),
     Written,
     Failed(Failure, &'a [u8]),
+    /// Its slot is the number of credits.
+    Release,
+    Goodbye,
+    Done,
 }
 
 /// The frames of one message.
 pub(crate) struct Frames<'a>(&'a [u8]);
+
+/// A frame of which only the header has been read.
+#[derive(Clone, Copy)]
+pub(super) struct RawFrame<'a> {
+    kind: u8,
+    detail: u8,
+    pub(super) slot: Slot,
+    body: &'a [u8],
+}
 
 /// Splits a message into the credits that it returns and its frames.
 #[inline]
@@ -93,45 +142,107 @@ pub(super) fn set_returned_credits(message: &mut [u8], returned: u16) {
     message[..EMPTY_MESSAGE.len()].copy_from_slice(&returned.to_le_bytes());
 }
 
+#[inline(always)]
+fn prefix<T: FromBytes + KnownLayout + Immutable>(bytes: &[u8]) -> Result<(&T, &[u8]), Violation> {
+    T::ref_from_prefix(bytes).map_err(|_| TRUNCATED)
+}
+
 impl<'a> Frames<'a> {
     #[inline]
-    pub(crate) fn next_frame(&mut self) -> Result<Option<Frame<'a>>, Violation> {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn next_frame(&mut self) -> Result<Option<RawFrame<'a>>, Violation> {
         if self.0.is_empty() {
             return Ok(None);
         }
-        let (header, rest) = Header::ref_from_prefix(self.0).map_err(|_| TRUNCATED)?;
+        let (header, rest) = prefix::<Header>(self.0)?;
         let (body, rest) = rest
             .split_at_checked(header.length.get().into())
             .ok_or(TRUNCATED)?;
         self.0 = rest;
-        let with_method = || {
-            U64::ref_from_prefix(body)
-                .map(|(method, rest)| (method.get(), rest))
-                .map_err(|_| TRUNCATED)
-        };
-        let body = match header.kind {
-            REQUEST => with_method().map(|(method, payload)| Body::Request { method, payload })?,
-            REPLY => Body::Reply(body),
-            LARGE_REQUEST => {
-                let (method, rest) = with_method()?;
-                Body::LargeRequest {
-                    method,
-                    source: Region::decode(rest)?,
-                }
-            }
-            SINK => Body::Sink(Region::decode(body)?),
-            OFFER => Body::Offer(U64::ref_from_bytes(body).map_err(|_| TRUNCATED)?.get()),
-            FAILED => Body::Failed(Failure::decode(header.failure), body),
-            CANCEL | PULLED | WRITTEN if !body.is_empty() => return Err(TRUNCATED),
-            CANCEL => Body::Cancel,
-            PULLED => Body::Pulled,
-            WRITTEN => Body::Written,
-            _ => return Err(Violation("a frame is of an unknown kind")),
-        };
-        Ok(Some(Frame {
+        Ok(Some(RawFrame {
+            kind: header.kind,
+            detail: header.detail,
             slot: header.slot.get(),
             body,
         }))
+    }
+}
+
+impl<'a> RawFrame<'a> {
+    #[inline(always)]
+    pub(super) fn as_reply(self) -> Option<&'a [u8]> {
+        (self.kind == REPLY).then_some(self.body)
+    }
+
+    /// Gives a request that is whole in its frame and has no bulk.
+    #[inline(always)]
+    pub(super) fn as_request(self) -> Result<Option<(Head, &'a [u8])>, Violation> {
+        let (method, microseconds, body) = match self.kind {
+            REQUEST => prefix::<U64>(self.body).map(|(method, body)| (method.get(), 0, body))?,
+            TIMED_REQUEST => prefix::<TimedRequest>(self.body)
+                .map(|(head, body)| (head.method.get(), head.microseconds.get(), body))?,
+            _ => return Ok(None),
+        };
+        Ok(Some((self.head(method, microseconds)?, body)))
+    }
+
+    pub(super) fn decode(self) -> Result<Frame<'a>, Violation> {
+        let bare = |body| self.body.is_empty().then_some(body).ok_or(TRUNCATED);
+        let body = match (self.as_request()?, self.kind) {
+            (Some((head, body)), _) => Body::Request(head, body),
+            (_, PARTED_REQUEST) => {
+                let (raw, inline) = prefix::<PartedRequest>(self.body)?;
+                let source = raw.source.get();
+                Body::PartedRequest(
+                    self.head(raw.head.method.get(), raw.head.microseconds.get())?,
+                    Layout::checked(raw.body_length, inline, source.length)?,
+                    source,
+                )
+            }
+            (_, SINK) => Body::Sink(
+                Region::ref_from_bytes(self.body)
+                    .map_err(|_| TRUNCATED)?
+                    .get(),
+            ),
+            (_, OFFER) => {
+                let (&[body_length, length], inline) = prefix::<[U64; 2]>(self.body)?;
+                let layout = Layout::checked(body_length, inline, length.get())?;
+                Body::Offer(layout, length.get())
+            }
+            (_, REPLY) => Body::Reply(self.body),
+            (_, PARTED_REPLY) => {
+                let (&body_length, inline) = prefix::<U64>(self.body)?;
+                Body::PartedReply(Layout::checked(body_length, inline, 0)?)
+            }
+            (_, FAILED) => Body::Failed(Failure::decode(self.detail), self.body),
+            (_, CANCEL) => bare(Body::Cancel)?,
+            (_, PULLED) => bare(Body::Pulled)?,
+            (_, WRITTEN) => bare(Body::Written)?,
+            (_, RELEASE) => bare(Body::Release)?,
+            (_, GOODBYE) => bare(Body::Goodbye)?,
+            (_, DONE) => bare(Body::Done)?,
+            _ => return Err(Violation("a frame is of an unknown kind")),
+        };
+        Ok(Frame {
+            slot: self.slot,
+            body,
+        })
+    }
+
+    #[inline(always)]
+    fn head(self, method: MethodId, microseconds: u32) -> Result<Head, Violation> {
+        if self.detail > MAX_DEPTH {
+            return Err(Violation("a call is nested too deeply"));
+        }
+        Ok(Head {
+            method,
+            depth: self.detail,
+            microseconds: NonZeroU32::new(microseconds),
+        })
     }
 }
 
@@ -139,54 +250,109 @@ impl Frame<'_> {
     /// Appends the frame to the vector that `with_room` gives for its length.
     #[inline(always)]
     pub(super) fn encode<'v>(&self, with_room: impl FnOnce(usize) -> &'v mut Vec<u8>) {
-        let (word, region);
-        let (kind, failure, fixed, rest): (u8, u8, &[u8], &[u8]) = match self.body {
-            Body::Request { method, payload } => {
-                word = method.to_le_bytes();
-                (REQUEST, 0, &word, payload)
-            }
-            Body::LargeRequest { method, source } => {
-                (word, region) = (method.to_le_bytes(), Region::new(source));
-                (LARGE_REQUEST, 0, &word, region.as_bytes())
-            }
-            Body::Cancel => (CANCEL, 0, &[], &[]),
-            Body::Sink(target) => {
-                region = Region::new(target);
-                (SINK, 0, &[], region.as_bytes())
-            }
-            Body::Pulled => (PULLED, 0, &[], &[]),
-            Body::Offer(length) => {
-                word = length.to_le_bytes();
-                (OFFER, 0, &word, &[])
-            }
-            Body::Reply(payload) => (REPLY, 0, &[], payload),
-            Body::Written => (WRITTEN, 0, &[], &[]),
-            Body::Failed(failure, message) => (FAILED, failure as u8, &[], message),
+        let mut store = [0; size_of::<PartedRequest>()];
+        let mut keep = |bytes: &[u8]| {
+            store[..bytes.len()].copy_from_slice(bytes);
+            bytes.len()
         };
-        let length = fixed.len() + rest.len();
+        let (kind, detail, fixed, rest): (u8, u8, usize, &[u8]) = match self.body {
+            Body::Request(head, body) if head.microseconds.is_none() => {
+                (REQUEST, head.depth, keep(&head.method.to_le_bytes()), body)
+            }
+            Body::Request(head, body) => {
+                (TIMED_REQUEST, head.depth, keep(head.raw().as_bytes()), body)
+            }
+            Body::PartedRequest(head, layout, source) => {
+                let raw = PartedRequest {
+                    head: head.raw(),
+                    body_length: layout.body_length.into(),
+                    source: Region::new(source),
+                };
+                let fixed = keep(raw.as_bytes());
+                (PARTED_REQUEST, head.depth, fixed, layout.inline)
+            }
+            Body::Cancel => (CANCEL, 0, 0, &[]),
+            Body::Sink(target) => (SINK, 0, keep(Region::new(target).as_bytes()), &[]),
+            Body::Pulled => (PULLED, 0, 0, &[]),
+            Body::Offer(layout, length) => {
+                let lengths = [layout.body_length, length].map(U64::new);
+                (OFFER, 0, keep(lengths.as_bytes()), layout.inline)
+            }
+            Body::Reply(body) => (REPLY, 0, 0, body),
+            Body::PartedReply(layout) => {
+                let fixed = keep(&layout.body_length.to_le_bytes());
+                (PARTED_REPLY, 0, fixed, layout.inline)
+            }
+            Body::Written => (WRITTEN, 0, 0, &[]),
+            Body::Failed(failure, message) => (FAILED, failure as u8, 0, message),
+            Body::Release => (RELEASE, 0, 0, &[]),
+            Body::Goodbye => (GOODBYE, 0, 0, &[]),
+            Body::Done => (DONE, 0, 0, &[]),
+        };
+        let length = fixed + rest.len();
         let header = Header {
             kind,
-            failure,
+            detail,
             slot: self.slot.into(),
             length: U16::new(length as u16),
         };
         let message = with_room(size_of::<Header>() + length);
         message.extend_from_slice(header.as_bytes());
-        message.extend_from_slice(fixed);
+        message.extend_from_slice(&store[..fixed]);
         message.extend_from_slice(rest);
     }
 }
 
-impl Body<'_> {
-    /// The length of the request or reply that the frame carries or announces.
+impl Head {
+    /// A time-out too long for the wire is left to the caller to enforce.
     #[inline]
-    pub(super) fn payload_length(&self) -> u64 {
-        match self {
-            Self::Request { payload, .. } | Self::Reply(payload) => payload.len() as u64,
-            Self::LargeRequest { source, .. } => source.length,
-            Self::Offer(length) => *length,
-            Self::Cancel | Self::Sink(_) | Self::Pulled | Self::Written | Self::Failed(..) => 0,
+    pub(super) fn new(method: MethodId, depth: Depth, timeout: Option<Duration>) -> Self {
+        // Rounded up, so that the server never gives up before the caller.
+        let microseconds = timeout.and_then(|timeout| u32::try_from(timeout.as_micros() + 1).ok());
+        Self {
+            method,
+            depth,
+            microseconds: microseconds.and_then(NonZeroU32::new),
         }
+    }
+
+    #[inline]
+    pub(super) fn timeout(self) -> Option<Duration> {
+        let microseconds = self.microseconds?.get();
+        Some(Duration::from_micros(microseconds.into()))
+    }
+
+    #[inline]
+    fn raw(self) -> TimedRequest {
+        TimedRequest {
+            method: self.method.into(),
+            microseconds: self.microseconds.map_or(0, NonZeroU32::get).into(),
+        }
+    }
+}
+
+impl<'a> Layout<'a> {
+    /// The frame holds everything, exactly the body, or nothing.
+    fn checked(body_length: U64, inline: &'a [u8], remote: u64) -> Result<Self, Violation> {
+        let (body_length, held) = (body_length.get(), inline.len() as u64);
+        let fits = match (held, remote) {
+            (whole, 0) | (0, whole) => body_length <= whole,
+            _ => body_length == held,
+        };
+        fits.then_some(Self {
+            body_length,
+            inline,
+        })
+        .ok_or(Violation("the parts of a payload do not add up"))
+    }
+
+    /// The length of body and bulk together, given that of what is not in the frame.
+    pub(super) fn total(self, remote: u64) -> u64 {
+        remote.saturating_add(self.inline.len() as u64)
+    }
+
+    pub(super) fn holds_body(self) -> bool {
+        self.body_length <= self.inline.len() as u64
     }
 }
 
@@ -199,13 +365,12 @@ impl Region {
         }
     }
 
-    fn decode(bytes: &[u8]) -> Result<RemoteRegion, Violation> {
-        let raw = Self::ref_from_bytes(bytes).map_err(|_| TRUNCATED)?;
-        Ok(RemoteRegion {
-            address: raw.address.get(),
-            length: raw.length.get(),
-            key: raw.key.get(),
-        })
+    fn get(&self) -> RemoteRegion {
+        RemoteRegion {
+            address: self.address.get(),
+            length: self.length.get(),
+            key: self.key.get(),
+        }
     }
 }
 
@@ -217,6 +382,7 @@ impl Failure {
             Self::Refused,
             Self::Panicked,
             Self::Cancelled,
+            Self::Expired,
         ]
         .into_iter()
         .find(|failure| *failure as u8 == code)

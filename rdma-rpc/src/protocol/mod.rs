@@ -1,184 +1,246 @@
 //! One session's protocol, with no I/O and no clock.
 //!
-//! It turns messages into checked [`Event`]s, and the endpoint's decisions into messages. Each
-//! side has its own call slots, and a slot is free again only after the server's one terminal
-//! frame. `docs/wire-format.md` describes the exchange.
+//! It takes calls, answers, messages and the time, and gives messages to send, requests to serve,
+//! memory to grant or revoke, transfers to make and futures to wake. Each side has its own call
+//! slots, and a slot is free again only after the server's one terminal frame.
+//! `docs/wire-format.md` describes the exchange.
 
+mod admission;
 mod calling;
 mod credits;
+mod exposing;
 mod frame;
 mod hello;
+mod ledger;
 mod outbox;
+mod parting;
+mod parts;
 mod serving;
+mod slots;
 #[cfg(test)]
 mod tests;
+mod transferring;
 
-use rdma_core::RemoteRegion;
+use std::collections::VecDeque;
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
-use calling::CallSlots;
+pub(crate) use admission::{Admission, Charge, Loan};
+pub(crate) use calling::Unsent;
 use credits::Credits;
-use frame::{Body, Frame};
+pub(crate) use credits::IDLE_CREDITS;
+use exposing::Exposing;
+pub(crate) use exposing::{Exposure, Side, Wanted};
+use frame::{Body, Frame, RawFrame};
 pub(crate) use frame::{Failure, Frames};
-pub(crate) use hello::Hello;
+pub(crate) use hello::{Hello, Introduction};
+use ledger::Ledger;
+pub(crate) use ledger::{CallId, Outcome};
 use outbox::Outbox;
+use parting::Parting;
+pub(crate) use parts::{Extras, Parts};
 use serving::ServeSlots;
+pub(crate) use serving::{Answer, Arrival, Ticket};
+use slots::CallSlots;
+pub(crate) use transferring::Transfer;
+use transferring::Transferring;
 
+use crate::Cause;
 use crate::method::MethodId;
 
 /// Enough frames to make the cost of a message small beside theirs.
 const FULL_BATCH: usize = 16;
+/// Spaces the scans for deadlines out, so that many calls cannot make them the main work.
+const SCAN_PAUSE_PER_CALL: Duration = Duration::from_nanos(100);
 
 /// A call's number within one direction of a session.
 pub(crate) type Slot = u16;
+/// How many handlers wait for a call.
+pub(crate) type Depth = u8;
+pub(crate) const MAX_DEPTH: Depth = 32;
+/// A handler's place in its endpoint's list.
+pub(crate) type HandlerId = usize;
 
 /// Something that the peer did and no correct peer does. It ends the session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the peer broke the protocol: {0}")]
 pub(crate) struct Violation(pub(crate) &'static str);
 
-/// A frame that fits the state of its slot. `C` is the caller's own name for a call.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Event<'a, C> {
-    Request {
-        slot: Slot,
-        method: MethodId,
-        payload: &'a [u8],
-    },
-    /// A request to read from the peer. Answer with `pulled` or `fail`.
-    LargeRequest {
-        slot: Slot,
-        method: MethodId,
-        source: RemoteRegion,
-    },
-    /// The caller has given up. The slot still needs its terminal frame.
-    Cancel { slot: Slot },
-    /// Where to write the reply that was offered. Answer with `written` or `fail`.
-    Sink { slot: Slot, target: RemoteRegion },
-    /// The server no longer needs the request's grant.
-    Pulled { call: C },
-    /// A large reply is ready. Answer with `sink` or `cancel`.
-    Offer { call: C, length: usize },
-    /// The call's slot is free, and the server no longer needs any of its grants.
-    Ended { call: C, ending: Ending<'a> },
-}
+const ABOVE_LIMIT: Violation = Violation("a payload is above the limit");
 
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Ending<'a> {
-    Reply(&'a [u8]),
-    /// The reply is in the sink.
-    Written,
-    Failed(Failure, &'a [u8]),
-}
-
-pub(crate) struct Protocol<C> {
+/// It starts with no slots, so calls wait until it is [opened](Self::open).
+#[derive(Default)]
+pub(crate) struct Protocol {
     credits: Credits,
     outbox: Outbox,
-    calls: CallSlots<C>,
+    limits: Limits,
+    ledger: Ledger,
+    slots: CallSlots,
+    exposing: Exposing,
     served: ServeSlots,
+    transferring: Transferring,
+    parting: Parting,
     heartbeat_due: bool,
-    max_backlog: usize,
-    max_payload: usize,
-    peer_max_payload: usize,
+    /// No call of either direction expires before this.
+    next_deadline: Option<Instant>,
+    closed: Option<Cause>,
+    /// To be woken by the owner, once the protocol is no longer borrowed.
+    pub(crate) woken: Vec<Waker>,
 }
 
-impl<C: Copy> Protocol<C> {
-    pub(crate) fn new(local: &Hello, peer: &Hello) -> Self {
-        let call_slots = local.max_calls.min(peer.max_calls);
-        Self {
-            credits: Credits::new(local.receives, peer.receives),
-            outbox: Outbox::new(local.message_size.min(peer.message_size).into()),
-            calls: CallSlots::new(call_slots),
-            served: ServeSlots::new(call_slots),
-            heartbeat_due: false,
-            // A slot of either direction has at most four frames waiting, each in its own message.
-            max_backlog: 8 * usize::from(call_slots),
-            max_payload: local.max_payload,
-            peer_max_payload: peer.max_payload,
-        }
-    }
-
+#[derive(Default)]
+struct Limits {
     /// The longest payload that travels inside a frame.
-    #[inline]
-    pub(crate) fn max_small_payload(&self) -> usize {
-        self.outbox.message_size() - frame::MAX_OVERHEAD
+    inline: usize,
+    incoming: usize,
+    outgoing: usize,
+    backlog: usize,
+}
+
+impl Limits {
+    fn check_outgoing(&self, size: usize) -> Result<(), Cause> {
+        let limit = self.outgoing;
+        if size > limit {
+            return Err(Cause::TooLarge { size, limit });
+        }
+        Ok(())
+    }
+}
+
+impl Protocol {
+    /// Starts on a new connection.
+    pub(crate) fn open(&mut self, local: &Hello, peer: &Hello) {
+        let calls = local.max_calls.min(peer.max_calls);
+        let message_size = usize::from(local.message_size.min(peer.message_size));
+        self.credits = Credits::new(local.credits, peer.credits);
+        self.outbox = Outbox::new(message_size);
+        self.slots.open(calls);
+        self.served.open(calls + Slot::from(MAX_DEPTH));
+        self.limits = Limits {
+            inline: self.outbox.max_inline().min(peer.max_payload),
+            incoming: local.max_payload,
+            outgoing: peer.max_payload,
+            // A slot of either direction has at most four frames waiting, each in its own message.
+            backlog: 8 * (usize::from(calls) + usize::from(MAX_DEPTH)),
+        };
     }
 
-    #[inline]
-    pub(crate) fn peer_max_payload(&self) -> usize {
-        self.peer_max_payload
+    /// Ends every call. The peer must have lost its access to all memory by now.
+    pub(crate) fn close(&mut self, cause: Cause) {
+        self.close_calls(&cause);
+        self.served.close(&mut self.woken);
+        self.exposing = Exposing::default();
+        self.transferring = Transferring::default();
+        self.parting = Parting::default();
+        (self.credits, self.outbox) = Default::default();
+        (self.next_deadline, self.closed) = (None, Some(cause));
     }
 
-    /// Accounts for a message, whose frames then go through [`accept`](Self::accept) in order.
+    /// Lets calls wait for the next connection.
+    pub(crate) fn expect_reopening(&mut self) {
+        self.closed = None;
+    }
+
+    /// Accounts for a message, whose frames then go through [`next_request`](Self::next_request).
     #[inline]
     pub(crate) fn receive<'a>(&mut self, message: &'a [u8]) -> Result<Frames<'a>, Violation> {
         let (returned, frames) = frame::open(message)?;
-        self.credits.received(returned)?;
-        if self.outbox.len() > self.max_backlog {
+        self.credits.received(returned, !frames.is_empty())?;
+        if self.outbox.backlog() > self.limits.backlog {
             return Err(Violation("it reuses slots without taking their replies"));
         }
         Ok(frames)
     }
 
-    /// Gives `None` for a frame that crossed with one of ours and means nothing now.
-    #[inline]
-    pub(crate) fn accept<'a>(
+    /// Handles frames up to the next request that is ready for its handler.
+    #[inline(always)]
+    pub(crate) fn next_request<'a>(
         &mut self,
-        Frame { slot, body }: Frame<'a>,
-    ) -> Result<Option<Event<'a, C>>, Violation> {
-        if body.payload_length() > self.max_payload as u64 {
-            return Err(Violation("a payload is above the limit"));
+        frames: &mut Frames<'a>,
+        find_handler: impl Fn(MethodId) -> Option<HandlerId>,
+        now: impl Fn() -> Instant,
+    ) -> Result<Option<Arrival<&'a [u8]>>, Violation> {
+        while let Some(frame) = frames.next_frame()? {
+            let arrival = if let Some(reply) = frame.as_reply() {
+                self.reply_arrived(frame.slot, reply)?;
+                continue;
+            } else if let Some((head, body)) = frame.as_request()? {
+                self.request_arrived(frame.slot, head, body, find_handler(head.method), &now)?
+            } else {
+                self.other_frame_arrived(frame, &find_handler, &now)?
+            };
+            if arrival.is_some() {
+                return Ok(arrival);
+            }
         }
-        Ok(match body {
-            Body::Request { method, payload } => {
-                self.served.begin(slot)?;
-                Some(Event::Request {
-                    slot,
-                    method,
-                    payload,
-                })
-            }
-            Body::LargeRequest { method, source } => {
-                self.served.begin(slot)?;
-                Some(Event::LargeRequest {
-                    slot,
-                    method,
-                    source,
-                })
-            }
-            Body::Cancel => self.served.cancel(slot)?.then_some(Event::Cancel { slot }),
-            Body::Sink(target) => {
-                self.served.sink(slot, target.length)?;
-                Some(Event::Sink { slot, target })
-            }
-            Body::Pulled => Some(Event::Pulled {
-                call: self.calls.pulled(slot)?,
-            }),
-            Body::Offer(length) => self.calls.offered(slot)?.map(|call| Event::Offer {
-                call,
-                length: length as usize,
-            }),
-            Body::Reply(payload) => Some(self.ended(slot, Ending::Reply(payload))?),
-            Body::Written => Some(self.ended(slot, Ending::Written)?),
-            Body::Failed(failure, message) => {
-                Some(self.ended(slot, Ending::Failed(failure, message))?)
-            }
-        })
+        Ok(None)
     }
 
-    /// Notes that a receive buffer is posted again, so that its credit can go back.
+    #[inline(never)]
+    fn other_frame_arrived<'a>(
+        &mut self,
+        frame: RawFrame<'a>,
+        find_handler: &dyn Fn(MethodId) -> Option<HandlerId>,
+        now: &dyn Fn() -> Instant,
+    ) -> Result<Option<Arrival<&'a [u8]>>, Violation> {
+        let Frame { slot, body } = frame.decode()?;
+        match body {
+            Body::Request(head, body) => {
+                return self.request_arrived(slot, head, body, find_handler(head.method), now);
+            }
+            Body::PartedRequest(head, layout, source) => {
+                let handler = find_handler(head.method);
+                return self.parted_request_arrived(slot, head, layout, source, handler, now);
+            }
+            Body::Cancel => self.cancel_arrived(slot),
+            Body::Sink(target) => self.sink_arrived(slot, target),
+            Body::Pulled => self.pulled_arrived(slot),
+            Body::Offer(layout, length) => self.offer_arrived(slot, layout, length),
+            Body::Reply(reply) => self.reply_arrived(slot, reply),
+            Body::PartedReply(layout) => self.parted_reply_arrived(slot, layout),
+            Body::Written => self.written_arrived(slot),
+            Body::Failed(failure, message) => self.failure_arrived(slot, failure, message),
+            Body::Release => self.credits.released(slot),
+            Body::Goodbye => self.parting.goodbye_arrived(),
+            Body::Done => self.parting.done_arrived(),
+        }
+        .map(|()| None)
+    }
+
+    /// The receive buffers that the peer can count on.
     #[inline]
-    pub(crate) fn reposted(&mut self) {
-        self.credits.reposted();
+    pub(crate) fn window(&self) -> u16 {
+        self.credits.window()
     }
 
-    pub(crate) fn request_heartbeat(&mut self) {
+    /// Notes that a receive buffer is posted again, and tells how many more the peer could use.
+    #[inline]
+    pub(crate) fn reposted(&mut self) -> u16 {
+        self.credits.reposted()
+    }
+
+    /// Notes that more receive buffers are posted.
+    pub(crate) fn widen(&mut self, buffers: u16) {
+        self.credits.widen(buffers);
+    }
+
+    /// Notes that nothing was sent for a while: tells the peer that we live, and gives back the
+    /// credits that an idle session does not need.
+    pub(crate) fn fell_idle(&mut self) {
         self.heartbeat_due = true;
+        self.credits.withhold();
+        if !self.outbox.has_frames()
+            && let Some(credits) = self.credits.take_surplus()
+        {
+            self.outbox.shrink();
+            self.outbox.push(credits, Body::Release);
+        }
     }
 
     /// Whether [`transmit`](Self::transmit) has a message and the credit for it.
     #[inline]
     pub(crate) fn can_transmit(&self) -> bool {
-        (self.outbox.len() > 0 || self.heartbeat_due || self.credits.update_due())
+        (self.outbox.has_frames() || self.heartbeat_due || self.credits.update_due())
             && self.credits.next_return().is_some()
     }
 
@@ -188,14 +250,12 @@ impl<C: Copy> Protocol<C> {
         self.outbox.fresh_frames() >= FULL_BATCH
     }
 
-    /// Offers `post` each message that may go now, until it declines one.
+    /// Offers `post` each message that may go now, until it declines one. The count of those that
+    /// it took must go to [`transmitted`](Self::transmitted) once it has let go of them.
     #[inline]
-    pub(crate) fn transmit<'a>(&'a mut self, mut post: impl FnMut(&'a [u8]) -> bool) {
-        if self.outbox.len() == 0 && self.can_transmit() {
-            self.outbox.push_empty();
-        }
+    pub(crate) fn transmit<'a>(&'a mut self, mut post: impl FnMut(&'a [u8]) -> bool) -> usize {
         let (credits, heartbeat_due) = (&mut self.credits, &mut self.heartbeat_due);
-        self.outbox.drain_while(|message| {
+        self.outbox.offer(|message| {
             let Some(returned) = credits.next_return() else {
                 return false;
             };
@@ -206,6 +266,70 @@ impl<C: Copy> Protocol<C> {
                 *heartbeat_due = false;
             }
             posted
-        });
+        })
     }
+
+    #[inline]
+    pub(crate) fn transmitted(&mut self, messages: usize) {
+        self.outbox.forget(messages);
+    }
+
+    /// Whether [`do_chores`](Self::do_chores) may find any.
+    #[inline]
+    pub(crate) fn has_chores(&self) -> bool {
+        self.slots.has_waiting() || self.parting.has_begun()
+    }
+
+    /// Puts waiting calls into the slots that have come free, and goes on with a shutdown.
+    pub(crate) fn do_chores(&mut self, now: impl Fn() -> Instant) {
+        self.launch_waiting(now);
+        self.advance_parting();
+    }
+
+    /// Whether a grant, a revocation, a read or a write is waiting to be made.
+    #[inline]
+    pub(crate) fn has_transfers(&self) -> bool {
+        self.exposing.has_waiting() || self.transferring.has_waiting()
+    }
+
+    /// When [`expire`](Self::expire) is next due.
+    #[inline]
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        self.next_deadline
+    }
+
+    /// Times out the calls of both directions. Only the earliest deadline is kept, so that setting
+    /// one costs nothing, and reaching it scans all.
+    pub(crate) fn expire(&mut self, now: Instant) {
+        if self.next_deadline.take_if(|due| *due <= now).is_none() {
+            return;
+        }
+        self.expire_calls(now);
+        self.expire_requests(now);
+        let earliest = now + SCAN_PAUSE_PER_CALL * self.ledger.len();
+        self.next_deadline = self.next_deadline.map(|due| due.max(earliest));
+    }
+
+    #[inline]
+    fn watch_deadline(&mut self, deadline: Instant) {
+        if self.next_deadline.is_none_or(|due| deadline < due) {
+            self.next_deadline = Some(deadline);
+        }
+    }
+}
+
+/// Removes the first item that `attempt` can deal with. Items of one depth keep their order, but
+/// one that waits holds up no deeper call, which may be what it waits for.
+fn first_ready<T, R>(
+    queue: &mut VecDeque<T>,
+    depth: impl Fn(&T) -> Depth,
+    mut attempt: impl FnMut(&mut T) -> Option<R>,
+) -> Option<(T, R)> {
+    let mut waiting = 0u64;
+    let (index, result) = queue.iter_mut().enumerate().find_map(|(index, item)| {
+        let is_first = waiting & (1 << depth(item)) == 0;
+        waiting |= 1 << depth(item);
+        Some((index, is_first.then(|| attempt(item))??))
+    })?;
+    Some((queue.remove(index)?, result))
 }

@@ -2,40 +2,45 @@
 
 use std::collections::VecDeque;
 
-use super::frame::{EMPTY_MESSAGE, Frame};
+use super::Slot;
+use super::frame::{Body, EMPTY_MESSAGE, Frame, MAX_OVERHEAD};
 
 /// Emptied messages that a session keeps for reuse.
 const MAX_SPARE: usize = 128;
 
+#[derive(Default)]
 pub(super) struct Outbox {
-    /// The first `drained` are posted, and still here only because the poster borrowed them.
-    messages: VecDeque<Vec<u8>>,
-    drained: usize,
+    /// Full messages, which precede the open one. That one has frames whenever there are any.
+    sealed: VecDeque<Vec<u8>>,
+    open: Vec<u8>,
     spare: Vec<Vec<u8>>,
     message_size: usize,
-    /// Frames pushed since the last drain.
+    /// Frames pushed since the last offer.
     fresh_frames: usize,
 }
 
 impl Outbox {
     pub(super) fn new(message_size: usize) -> Self {
         Self {
-            messages: VecDeque::new(),
-            drained: 0,
-            spare: Vec::new(),
+            open: EMPTY_MESSAGE.into(),
             message_size,
-            fresh_frames: 0,
+            ..Self::default()
         }
     }
 
-    #[inline]
-    pub(super) fn message_size(&self) -> usize {
-        self.message_size
+    /// The longest payload that fits in any kind of frame.
+    pub(super) fn max_inline(&self) -> usize {
+        self.message_size - MAX_OVERHEAD
     }
 
     #[inline]
-    pub(super) fn len(&self) -> usize {
-        self.messages.len() - self.drained
+    pub(super) fn has_frames(&self) -> bool {
+        self.open.len() > EMPTY_MESSAGE.len()
+    }
+
+    #[inline]
+    pub(super) fn backlog(&self) -> usize {
+        self.sealed.len()
     }
 
     #[inline]
@@ -45,48 +50,52 @@ impl Outbox {
 
     /// The frame must fit in an empty message.
     #[inline(always)]
-    pub(super) fn push(&mut self, frame: Frame<'_>) {
+    pub(super) fn push(&mut self, slot: Slot, body: Body<'_>) {
         self.fresh_frames += 1;
-        frame.encode(|length| self.with_room(length));
+        Frame { slot, body }.encode(|length| {
+            if self.open.len() + length > self.message_size {
+                self.seal();
+            }
+            &mut self.open
+        });
     }
 
-    /// The last message, which is a new one unless `length` more bytes fit.
+    #[cold]
+    fn seal(&mut self) {
+        let mut next = self.spare.pop().unwrap_or_else(|| EMPTY_MESSAGE.into());
+        next.truncate(EMPTY_MESSAGE.len());
+        self.sealed
+            .push_back(std::mem::replace(&mut self.open, next));
+    }
+
+    /// Counts the messages that `take` accepts before it declines one. The last may have no frames.
     #[inline(always)]
-    fn with_room(&mut self, length: usize) -> &mut Vec<u8> {
-        let fits = |last: &Vec<u8>| last.len() + length <= self.message_size;
-        if self.len() == 0 || !self.messages.back().is_some_and(fits) {
-            self.push_empty();
-        }
-        let last = self.messages.len() - 1;
-        &mut self.messages[last]
-    }
-
-    pub(super) fn push_empty(&mut self) {
-        // One message at a time is the common case, and needs no shuffling.
-        if let (1, 1, Some(only)) = (self.drained, self.messages.len(), self.messages.front_mut()) {
-            only.truncate(EMPTY_MESSAGE.len());
-            self.drained = 0;
-            return;
-        }
-        for message in self.messages.drain(..std::mem::take(&mut self.drained)) {
-            if self.spare.len() < MAX_SPARE {
-                self.spare.push(message);
-            }
-        }
-        let mut message = self.spare.pop().unwrap_or_else(|| EMPTY_MESSAGE.into());
-        message.truncate(EMPTY_MESSAGE.len());
-        self.messages.push_back(message);
-    }
-
-    /// Removes messages from the front for as long as `take` accepts them.
-    #[inline]
-    pub(super) fn drain_while<'a>(&'a mut self, mut take: impl FnMut(&'a mut [u8]) -> bool) {
+    pub(super) fn offer<'a>(&'a mut self, mut take: impl FnMut(&'a mut [u8]) -> bool) -> usize {
         self.fresh_frames = 0;
-        for message in self.messages.range_mut(self.drained..) {
-            if !take(message) {
-                break;
-            }
-            self.drained += 1;
+        let (mut sealed, mut open, mut taken) = (self.sealed.iter_mut(), Some(&mut self.open), 0);
+        while let Some(message) = sealed.next().or_else(|| open.take())
+            && take(message)
+        {
+            taken += 1;
         }
+        taken
+    }
+
+    /// Removes messages from the front.
+    #[inline]
+    pub(super) fn forget(&mut self, messages: usize) {
+        if messages > self.sealed.len() {
+            self.open.truncate(EMPTY_MESSAGE.len());
+        }
+        for _ in 0..messages.min(self.sealed.len()) {
+            let sent = self.sealed.pop_front();
+            if self.spare.len() < MAX_SPARE {
+                self.spare.extend(sent);
+            }
+        }
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.spare.clear();
     }
 }

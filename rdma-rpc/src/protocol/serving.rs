@@ -1,106 +1,319 @@
-//! The server's side of a slot.
+//! A call's life on the server's side: arriving, being answered, being cancelled.
 
-use super::frame::{Body, Frame};
-use super::{Failure, Protocol, Slot, Violation};
+use std::task::Waker;
+use std::time::Instant;
+
+use super::frame::{Body, Head};
+use super::transferring::Bulk;
+use super::{ABOVE_LIMIT, Charge, Depth, Failure, HandlerId, Parts, Protocol, Slot, Violation};
+use crate::Payload;
 
 const NO_SUCH_SLOT: Violation = Violation("it named a slot that does not exist");
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Free,
-    Working,
-    Offered {
-        length: u64,
-    },
-    /// Only a terminal frame is left to send.
-    Cancelled,
+/// What a handler made of a call.
+pub(crate) type Answer = Result<Parts, (Failure, String)>;
+
+/// Names a call that is being served. It means nothing once that call has ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket {
+    pub(super) slot: Slot,
+    pub(crate) depth: Depth,
+    pub(super) serial: u64,
 }
 
-pub(super) struct ServeSlots(Vec<Phase>);
+/// A request that is ready for its handler.
+pub(crate) struct Arrival<B> {
+    pub(crate) ticket: Ticket,
+    pub(crate) handler: HandlerId,
+    pub(crate) body: B,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Phase {
+    #[default]
+    Free,
+    /// Its body has yet to be read.
+    Arriving,
+    Working,
+    /// Answered during a read, which must end before the caller may revoke its key.
+    Draining,
+    Offered,
+    /// It has a sink, and waits for its turn to write.
+    Pushing,
+    Writing,
+}
+
+#[derive(Default)]
+pub(super) struct Served {
+    pub(super) phase: Phase,
+    /// Whether `rare` may hold anything.
+    has_rare: bool,
+    pub(super) serial: u64,
+    deadline: Option<Instant>,
+    /// The task of its handler, or of an earlier one.
+    task: Option<Waker>,
+    /// Kept for the slot's later calls.
+    rare: Option<Box<Rare>>,
+}
+
+/// What a small call does without.
+#[derive(Default)]
+pub(super) struct Rare {
+    pub(super) bulk: Bulk,
+    pub(super) bulk_length: usize,
+    /// While arriving: whom the request is for, with the length of its body.
+    pub(super) destination: Option<Arrival<usize>>,
+    pub(super) reading: bool,
+    pub(super) admitted: Option<Charge>,
+    /// While draining.
+    pub(super) answer: Option<Answer>,
+    pub(super) offered: Payload,
+    /// Futures that wait for the bulk or for the end.
+    pub(super) watchers: Vec<Waker>,
+}
+
+#[derive(Default)]
+pub(super) struct ServeSlots {
+    /// Up to the highest that the peer has used.
+    slots: Vec<Served>,
+    count: Slot,
+    /// It carries on across connections, so that no old ticket fits a new call.
+    last_serial: u64,
+    busy: usize,
+}
+
+impl Served {
+    pub(super) fn rare(&mut self) -> &mut Rare {
+        self.has_rare = true;
+        self.rare.get_or_insert_default()
+    }
+}
 
 impl ServeSlots {
-    pub(super) fn new(count: u16) -> Self {
-        Self(vec![Phase::Free; count.into()])
+    pub(super) fn open(&mut self, count: Slot) {
+        self.count = count;
+    }
+
+    pub(super) fn close(&mut self, woken: &mut Vec<Waker>) {
+        for served in self.slots.drain(..) {
+            woken.extend(served.task);
+            woken.extend(served.rare.into_iter().flat_map(|rare| rare.watchers));
+        }
+        (self.count, self.busy) = (0, 0);
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.busy == 0
+    }
+
+    /// For a slot that a call has begun in.
+    #[inline]
+    pub(super) fn held(&mut self, slot: Slot) -> &mut Served {
+        &mut self.slots[usize::from(slot)]
+    }
+
+    /// For a slot that the peer has named.
+    #[inline]
+    pub(super) fn named(&mut self, slot: Slot) -> Result<&mut Served, Violation> {
+        if usize::from(slot) >= self.slots.len() {
+            self.grow_to(slot)?;
+        }
+        Ok(self.held(slot))
     }
 
     #[inline]
-    pub(super) fn begin(&mut self, slot: Slot) -> Result<(), Violation> {
-        self.advance(
-            slot,
-            Phase::Free,
-            Violation("it reused a slot that is busy"),
-        )
+    pub(super) fn working(&mut self, ticket: Ticket) -> Option<&mut Served> {
+        let served = self.slots.get_mut(usize::from(ticket.slot))?;
+        (served.phase == Phase::Working && served.serial == ticket.serial).then_some(served)
     }
 
-    pub(super) fn sink(&mut self, slot: Slot, length: u64) -> Result<(), Violation> {
-        self.advance(
-            slot,
-            Phase::Offered { length },
-            Violation("its sink matches no offer"),
-        )
-    }
-
-    /// Tells whether the call is still ours; a cancel may cross with the terminal frame.
-    pub(super) fn cancel(&mut self, slot: Slot) -> Result<bool, Violation> {
-        match self.0.get_mut(usize::from(slot)).ok_or(NO_SUCH_SLOT)? {
-            Phase::Free => Ok(false),
-            Phase::Cancelled => Err(Violation("it cancelled a call twice")),
-            phase => {
-                *phase = Phase::Cancelled;
-                Ok(true)
-            }
+    #[cold]
+    fn grow_to(&mut self, slot: Slot) -> Result<(), Violation> {
+        if slot >= self.count {
+            return Err(NO_SUCH_SLOT);
         }
-    }
-
-    #[inline]
-    fn advance(&mut self, slot: Slot, from: Phase, otherwise: Violation) -> Result<(), Violation> {
-        let phase = self.0.get_mut(usize::from(slot)).ok_or(NO_SUCH_SLOT)?;
-        if *phase != from {
-            return Err(otherwise);
-        }
-        *phase = Phase::Working;
+        self.slots
+            .resize_with(usize::from(slot) + 1, Served::default);
         Ok(())
     }
 }
 
-/// Each of these takes a slot that an event has named, and that no terminal frame has freed.
-impl<C: Copy> Protocol<C> {
-    pub(crate) fn is_cancelled(&self, slot: Slot) -> bool {
-        self.served.0[usize::from(slot)] == Phase::Cancelled
+impl Protocol {
+    /// The short way to answer with no bulk. It gives false where [`answer`](Self::answer) is needed.
+    #[inline(always)]
+    pub(crate) fn answer_small(&mut self, ticket: Ticket, reply: &[u8]) -> bool {
+        match self.served.working(ticket) {
+            Some(served) if !served.has_rare && reply.len() <= self.limits.inline => {
+                served.phase = Phase::Free;
+                self.served.busy -= 1;
+                self.outbox.push(ticket.slot, Body::Reply(reply));
+                true
+            }
+            _ => false,
+        }
     }
 
-    pub(crate) fn pulled(&mut self, slot: Slot) {
-        self.outbox.push(Frame {
-            slot,
-            body: Body::Pulled,
-        });
+    /// Tells whether the call was still open.
+    pub(crate) fn answer(&mut self, ticket: Ticket, answer: Answer) -> bool {
+        let open = self.is_open(ticket);
+        if open {
+            self.conclude(ticket.slot, answer);
+        }
+        open
     }
 
-    /// The call must not be [cancelled](Self::is_cancelled).
-    pub(crate) fn offer(&mut self, slot: Slot, length: usize) {
-        let length = length as u64;
-        self.tell_caller(slot, Phase::Offered { length }, Body::Offer(length));
-    }
-
-    /// The payload must be [small](Self::max_small_payload).
+    /// Whether the call still waits for its answer.
     #[inline]
-    pub(crate) fn reply(&mut self, slot: Slot, payload: &[u8]) {
-        self.tell_caller(slot, Phase::Free, Body::Reply(payload));
+    pub(crate) fn is_open(&mut self, ticket: Ticket) -> bool {
+        self.served.working(ticket).is_some()
     }
 
-    pub(crate) fn written(&mut self, slot: Slot) {
-        self.tell_caller(slot, Phase::Free, Body::Written);
+    pub(crate) fn deadline_of(&mut self, ticket: Ticket) -> Option<Instant> {
+        self.served.working(ticket)?.deadline
+    }
+
+    /// Has the endpoint's own `task` woken if the call is cancelled, and tells whether it is open.
+    pub(crate) fn attend(&mut self, ticket: Ticket, task: &Waker) -> bool {
+        let Some(served) = self.served.working(ticket) else {
+            return false;
+        };
+        served
+            .task
+            .get_or_insert_with(|| task.clone())
+            .clone_from(task);
+        true
+    }
+
+    /// Has `waker` woken when the call ends or its bulk arrives, and tells whether it is open.
+    pub(crate) fn watch(&mut self, ticket: Ticket, waker: &Waker) -> bool {
+        let Some(served) = self.served.working(ticket) else {
+            return false;
+        };
+        let watchers = &mut served.rare().watchers;
+        if !watchers.iter().any(|known| known.will_wake(waker)) {
+            watchers.push(waker.clone());
+        }
+        true
+    }
+
+    /// Gives nothing for an unknown method, whose call is over at once.
+    #[inline(always)]
+    pub(super) fn request_arrived<'a>(
+        &mut self,
+        slot: Slot,
+        head: Head,
+        body: &'a [u8],
+        handler: Option<HandlerId>,
+        now: impl Fn() -> Instant,
+    ) -> Result<Option<Arrival<&'a [u8]>>, Violation> {
+        if body.len() > self.limits.incoming {
+            return Err(ABOVE_LIMIT);
+        }
+        let serial = self.served.last_serial + 1;
+        let served = self.served.named(slot)?;
+        if served.phase != Phase::Free {
+            return Err(Violation("it reused a slot that is busy"));
+        }
+        let deadline = head.timeout().map(|timeout| now() + timeout);
+        (served.phase, served.serial, served.deadline) = (Phase::Working, serial, deadline);
+        self.served.last_serial = serial;
+        self.served.busy += 1;
+        if let Some(deadline) = deadline {
+            self.watch_deadline(deadline);
+        }
+        let Some(handler) = handler else {
+            self.fail(slot, Failure::UnknownMethod, "");
+            return Ok(None);
+        };
+        Ok(Some(Arrival {
+            ticket: Ticket {
+                slot,
+                depth: head.depth,
+                serial,
+            },
+            handler,
+            body,
+        }))
+    }
+
+    /// A cancel may cross with the terminal frame, and a write is left to finish.
+    pub(super) fn cancel_arrived(&mut self, slot: Slot) -> Result<(), Violation> {
+        if !matches!(self.served.named(slot)?.phase, Phase::Free | Phase::Writing) {
+            self.interrupt(slot, Failure::Cancelled);
+        }
+        Ok(())
+    }
+
+    pub(super) fn expire_requests(&mut self, now: Instant) {
+        for slot in 0..self.served.slots.len() as Slot {
+            let served = self.served.held(slot);
+            let unanswered = matches!(served.phase, Phase::Arriving | Phase::Working);
+            match served.deadline.filter(|_| unanswered) {
+                Some(deadline) if deadline <= now => self.interrupt(slot, Failure::Expired),
+                Some(deadline) => self.watch_deadline(deadline),
+                None => {}
+            }
+        }
+    }
+
+    fn interrupt(&mut self, slot: Slot, failure: Failure) {
+        self.woken.extend(self.served.held(slot).task.take());
+        self.conclude(slot, Err((failure, String::new())));
+    }
+
+    /// Lets go of all that a call holds, and sends its answer as soon as no read is in flight.
+    pub(super) fn conclude(&mut self, slot: Slot, answer: Answer) {
+        let served = self.served.held(slot);
+        if let Some(rare) = served.rare.as_deref_mut().filter(|_| served.has_rare) {
+            self.transferring.forget(slot);
+            self.woken.append(&mut rare.watchers);
+            (rare.bulk, rare.bulk_length, rare.destination) = Default::default();
+            rare.offered.release();
+            if rare.reading {
+                (served.phase, rare.answer) = (Phase::Draining, Some(answer));
+                return;
+            }
+            (rare.admitted, served.has_rare) = (None, false);
+        }
+        match answer {
+            Ok(parts) => match self.limits.check_outgoing(parts.len()) {
+                Ok(()) => self.reply(slot, parts),
+                Err(cause) => self.fail_reply(slot, cause),
+            },
+            Err((failure, message)) => self.fail(slot, failure, &message),
+        }
+    }
+
+    fn reply(&mut self, slot: Slot, parts: Parts) {
+        let packed = parts.pack(self.limits.inline);
+        if !packed.remote.is_empty() {
+            let offer = Body::Offer(packed.layout(), packed.remote.len() as u64);
+            self.outbox.push(slot, offer);
+            let served = self.served.held(slot);
+            (served.phase, served.rare().offered) = (Phase::Offered, packed.remote);
+        } else if packed.body_length == packed.inline.len() {
+            self.terminate(slot, Body::Reply(&packed.inline));
+        } else {
+            self.terminate(slot, Body::PartedReply(packed.layout()));
+        }
+    }
+
+    pub(super) fn fail_reply(&mut self, slot: Slot, reason: impl std::fmt::Display) {
+        let message = format!("the reply cannot be sent: {reason}");
+        self.fail(slot, Failure::Handler, &message);
     }
 
     /// A message that does not fit in a frame is cut.
-    pub(crate) fn fail(&mut self, slot: Slot, failure: Failure, message: &str) {
-        let message = &message[..message.floor_char_boundary(self.max_small_payload())];
-        self.tell_caller(slot, Phase::Free, Body::Failed(failure, message.as_bytes()));
+    #[cold]
+    fn fail(&mut self, slot: Slot, failure: Failure, message: &str) {
+        let message = &message[..message.floor_char_boundary(self.outbox.max_inline())];
+        self.terminate(slot, Body::Failed(failure, message.as_bytes()));
     }
 
-    #[inline(always)]
-    fn tell_caller(&mut self, slot: Slot, phase: Phase, body: Body<'_>) {
-        self.served.0[usize::from(slot)] = phase;
-        self.outbox.push(Frame { slot, body });
+    pub(super) fn terminate(&mut self, slot: Slot, terminal: Body<'_>) {
+        let served = self.served.held(slot);
+        (served.phase, served.has_rare) = (Phase::Free, false);
+        self.served.busy -= 1;
+        self.outbox.push(slot, terminal);
     }
 }

@@ -12,7 +12,7 @@ use crate::verbs::Side;
 
 /// Messages of 4,096 bytes, 16 credits, 128 calls, no time-out and 1 GiB.
 const HELLO: &[u8] =
-    b"RPC\x01\x00\x10\x10\x00\x80\x00\xff\xff\xff\xff\x00\x00\x00\x40\x00\x00\x00\x00";
+    b"RPC\x01\x00\x10\x10\x00\x80\x00\xff\xff\xff\xff\x00\x00\x00\x40\0\0\0\0\0\0\0\0";
 
 fn dial(local: &Local, side: &mut Side, hello: &[u8]) -> Result<Link, Error> {
     let mut dialer = Dialer::new(local.server.local_address().unwrap(), hello, PATIENCE).unwrap();
@@ -27,8 +27,10 @@ fn dial(local: &Local, side: &mut Side, hello: &[u8]) -> Result<Link, Error> {
 fn large_request(length: u64) -> Vec<u8> {
     const ECHO_ID: u64 = 0x3000_e560_2604_4164;
     [
-        &b"\0\0\x02\0\0\0\x1c\0"[..],
+        &b"\0\0\x03\0\0\0\x28\0"[..],
         &ECHO_ID.to_le_bytes(),
+        &0u32.to_le_bytes(),
+        &length.to_le_bytes(),
         &4096u64.to_le_bytes(),
         &length.to_le_bytes(),
         &0xbadu32.to_le_bytes(),
@@ -57,9 +59,11 @@ fn each_kind_of_lie_ends_only_the_liars_session() {
     let local = Local::new(server().peer_timeout(Duration::MAX), client());
     let lies = [
         b"\0".to_vec(),
-        b"\x09\0".to_vec(),
+        b"\x63\0".to_vec(),
+        b"\0\0\x0c\0\x01\0\0\0".to_vec(),
+        b"\0\0\x0e\0\0\0\0\0".to_vec(),
         b"\0\0\x63\0\0\0\0\0".to_vec(),
-        b"\0\0\x07\0\0\0\0\0".to_vec(),
+        b"\0\0\x08\0\0\0\0\0".to_vec(),
         b"\0\0\x01\0\0\0\xff\xff".to_vec(),
         vec![0; 5_000],
         large_request(u64::MAX),

@@ -12,9 +12,9 @@ use crate::support::{allocations, assert_mentions, pattern};
 
 const TEST: Method = Method::new("test");
 
-fn five_hundred_calls_against_four_credits_each_get_their_own_reply() {
-    let (_peer, endpoint, session) = remote(client().credits(4).message_size(256).max_calls(100));
-    let request = |number: usize| pattern(number as u64, number % 241);
+fn five_hundred_calls_against_three_credits_each_get_their_own_reply() {
+    let (_peer, endpoint, session) = remote(client().credits(3).message_size(256).max_calls(100));
+    let request = |number: usize| pattern(number as u64, number % 209);
     let replies = endpoint
         .block_on(join_all(
             (0..512).map(|number| session.call(ECHO, request(number))),
@@ -116,7 +116,12 @@ fn driving_an_endpoint_from_its_own_future_is_an_error() {
 
 fn bad_settings_are_named() {
     for (builder, reason) in [
-        (client().credits(3), "credits must be at least 4"),
+        (client().credits(2), "credits must be at least 3"),
+        (
+            client().max_calls(u16::MAX),
+            "max_calls must be at most 32768",
+        ),
+        (client().name("n".repeat(65)), "name has at most 64 bytes"),
         (
             client().message_size(10),
             "message_size must be at least 256",
@@ -182,7 +187,7 @@ fn timers_allocate_nothing_on_either_side() {
 }
 
 roles!(TESTS:
-    five_hundred_calls_against_four_credits_each_get_their_own_reply,
+    five_hundred_calls_against_three_credits_each_get_their_own_reply,
     the_calls_of_one_turn_reach_the_server_in_one_message,
     a_full_batch_leaves_before_its_turn_ends_and_the_rest_after,
     an_unknown_method_an_error_and_a_panic_each_fail_one_call,

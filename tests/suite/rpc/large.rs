@@ -8,7 +8,7 @@ use rdma_kit::mempool::Pool;
 use rdma_kit::rpc::{CallError, Cause, Method};
 use rdma_kit::{Device, ProtectionDomain, QueuePair, registered_bytes};
 
-use super::{ECHO, Local, MAKE, client, poll_once, remote, run, server};
+use super::{ECHO, Local, MAKE, client, poll_once, remote, run, server, strict};
 use crate::support::{
     LOOPBACK, MIB, assert_mentions, buffer_with, domain, limit_locked_memory, pattern,
 };
@@ -19,15 +19,15 @@ const TEST: Method = Method::new("test");
 
 fn every_size_echoes_whole_with_and_without_windows() {
     for settings in grant_settings() {
-        let (_peer, endpoint, session) = remote(client().queue_pair(settings));
+        let (_peer, endpoint, session) = remote(client().queue_pair(strict(settings)));
         for len in [
             0,
             1,
             64,
             65,
-            4_079,
-            4_080,
-            4_081,
+            4_303,
+            4_304,
+            4_305,
             65_536,
             65_537,
             MIB,
@@ -80,7 +80,7 @@ fn transfers_finish_in_both_directions_while_the_application_keeps_every_buffer(
                 Ok(reply)
             })
     };
-    let bounce = Method::new("bounce");
+    let bounce: Method = Method::new("bounce");
     let calling_back = hoarder().serve(bounce, async |request| {
         Ok(request.session().call(TEST, &request[..]).await?)
     });
@@ -162,7 +162,7 @@ fn a_payload_above_the_locked_memory_limit_fails_alone() {
 
 fn a_server_that_cannot_register_a_request_refuses_it() {
     limit_locked_memory(2 * MIB);
-    let local = Local::new(server(), client().queue_pair(with_windows()));
+    let local = Local::new(server(), client().queue_pair(strict(with_windows())));
     // Both ends share this process's limit, so this fits once and not twice.
     let request = buffer_with(local.client.domain(), &vec![0; MIB + 1]);
     assert!(matches!(
@@ -175,7 +175,7 @@ fn a_server_that_cannot_register_a_request_refuses_it() {
 fn grants_that_each_lock_memory_take_turns_under_the_limit() {
     limit_locked_memory(8 * MIB);
     let (_peer, endpoint, session) =
-        remote(client().queue_pair(QueuePair::builder().memory_windows(false)));
+        remote(client().queue_pair(strict(QueuePair::builder().memory_windows(false))));
     let requests: Vec<_> = (0..8)
         .map(|seed| buffer_with(endpoint.domain(), &pattern(seed, MIB / 4)))
         .collect();
@@ -199,7 +199,7 @@ fn calls_that_each_fit_the_usual_locked_memory_limit_also_succeed_together() {
     limit_locked_memory(8 * MIB);
     for settings in grant_settings() {
         for (len, count) in [(MIB, 12), (3 * MIB, 3)] {
-            let (_peer, endpoint, session) = remote(client().queue_pair(settings.clone()));
+            let (_peer, endpoint, session) = remote(client().queue_pair(strict(settings.clone())));
             let calls = (0..count).map(|seed| session.call(ECHO, pattern(seed, len)));
             for (reply, seed) in endpoint
                 .block_on(join_all(calls))
@@ -218,7 +218,9 @@ fn a_server_with_room_for_one_transfer_reads_and_writes_in_turn() {
     limit_locked_memory(8 * MIB);
     let local = Local::new(
         server().bulk_buffers([]),
-        client().bulk_buffers([(LEN, 4)]).queue_pair(with_windows()),
+        client()
+            .bulk_buffers([(LEN, 4)])
+            .queue_pair(strict(with_windows())),
     );
     // Both ends share this process's limit, so the client registers all of its memory first.
     let pool = Pool::new(local.client.domain(), LEN, 4).unwrap();

@@ -3,8 +3,15 @@
 mod bad_peers;
 mod calls;
 mod cancelling;
+mod clients;
+mod handlers;
 mod large;
+mod listening;
+mod scale;
 mod sessions;
+mod shutdown;
+mod stress;
+mod typed;
 
 use std::future::pending;
 use std::pin::pin;
@@ -12,6 +19,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use rdma_kit::rpc::{CallError, Endpoint, EndpointBuilder, Method, Payload, Session};
+use rdma_kit::{QueuePair, QueuePairBuilder};
 
 use crate::support::harness::Role;
 use crate::support::peer::{Peer, announce};
@@ -27,8 +35,15 @@ pub fn tests() -> Vec<Role> {
         bad_peers::TESTS,
         calls::TESTS,
         cancelling::TESTS,
+        clients::TESTS,
+        handlers::TESTS,
         large::TESTS,
+        listening::TESTS,
+        scale::TESTS,
         sessions::TESTS,
+        shutdown::TESTS,
+        stress::TESTS,
+        typed::TESTS,
     ]
     .concat()
 }
@@ -42,7 +57,14 @@ fn rpc_server() {
 }
 
 pub fn client() -> EndpointBuilder {
-    Endpoint::builder().peer_timeout(PATIENCE)
+    Endpoint::builder()
+        .peer_timeout(PATIENCE)
+        .queue_pair(strict(QueuePair::builder()))
+}
+
+/// Credits guarantee a receive, so a retry could only hide a fault.
+pub fn strict(settings: QueuePairBuilder) -> QueuePairBuilder {
+    settings.receiver_not_ready_retries(0)
 }
 
 pub fn server() -> EndpointBuilder {
@@ -86,6 +108,12 @@ impl Local {
             client,
             session,
         }
+    }
+
+    /// Another client of the same server.
+    pub fn connect(&self, client: &Endpoint) -> Session {
+        let connect = client.connect(self.server.local_address().unwrap());
+        run(&[&self.server, &self.client, client], connect).unwrap()
     }
 
     pub fn run<F: Future>(&self, future: F) -> F::Output {

@@ -183,12 +183,12 @@ fn failed_and_abandoned_connections_are_all_reclaimed() {
     for _ in 0..100 {
         assert_mentions(
             endpoint
-                .block_on(endpoint.connect(address))
+                .block_on(endpoint.connect(address).timeout(Duration::from_millis(5)))
                 .unwrap()
                 .unwrap_err(),
             "cannot connect to",
         );
-        drop(endpoint.connect(address));
+        assert!(poll_once(&mut endpoint.connect(address)).is_pending());
     }
     assert_mentions(
         endpoint
@@ -228,7 +228,9 @@ fn attempts_given_up_between_two_turns_leave_room_for_the_next() {
     let local = Local::new(server(), client().max_sessions(2));
     let mute = TcpListener::bind(LOOPBACK).unwrap();
     for _ in 0..10 {
-        drop(local.client.connect(mute.local_addr().unwrap()));
+        let mut attempt = local.client.connect(mute.local_addr().unwrap());
+        assert!(poll_once(&mut attempt).is_pending());
+        local.client.progress().unwrap();
     }
     let connecting = local.client.connect(local.server.local_address().unwrap());
     let session = local.run(connecting).unwrap();

@@ -1,0 +1,195 @@
+//! What can be a request or a reply, and how it becomes bytes.
+//!
+//! The hidden methods name types that no other crate can, which seals the traits.
+
+use std::borrow::Borrow;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::protocol::Extras;
+use crate::{HandlerError, Payload};
+
+/// Why a value and its bytes do not match.
+#[derive(Debug)]
+pub struct Unfit(pub(crate) String);
+
+/// A reply with bulk beside it, which is sent with no copy if it is a registered buffer.
+#[derive(Debug)]
+pub struct Reply<T> {
+    /// The typed part.
+    pub value: T,
+    /// The raw part, which may be empty.
+    pub bulk: Payload,
+}
+
+impl<T> Reply<T> {
+    /// Puts the two together.
+    pub fn new(value: T, bulk: impl Into<Payload>) -> Self {
+        Self {
+            value,
+            bulk: bulk.into(),
+        }
+    }
+}
+
+/// A method's request type: [`Payload`], or any type that `serde` can write and read.
+pub trait Body: Sized + 'static {
+    #[doc(hidden)]
+    fn decode_slice(bytes: &[u8]) -> Result<Self, Unfit>;
+    #[doc(hidden)]
+    fn decode_payload(payload: Payload) -> Result<Self, Unfit>;
+    #[doc(hidden)]
+    fn encode_body(self) -> Result<Payload, Unfit>;
+}
+
+/// A method's reply type: a [`Body`], or a [`Reply`] around one.
+pub trait ReplyBody: Sized + 'static {
+    #[doc(hidden)]
+    fn encode_reply(self) -> Result<(Payload, Option<Payload>), Unfit>;
+    #[doc(hidden)]
+    fn decode_reply(body: Payload, extras: Option<Box<Extras>>) -> Result<Self, Unfit>;
+}
+
+/// What a call takes for a request of type `Q`: a reference to one, or for raw bytes anything that
+/// converts into a [`Payload`].
+pub trait Argument<Q> {
+    #[doc(hidden)]
+    fn encode_argument(self) -> Result<Payload, Unfit>;
+}
+
+/// What a handler may return for a reply of type `R`: one of those, or a `Result` with a
+/// [`HandlerError`]. For raw bytes, its `Ok` holds anything that converts into a [`Payload`].
+pub trait IntoReply<R> {
+    #[doc(hidden)]
+    fn into_reply(self, _: Sealed) -> Result<R, HandlerError>;
+}
+
+#[derive(Debug)]
+pub struct Sealed;
+
+impl From<postcard::Error> for Unfit {
+    fn from(error: postcard::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl Body for Payload {
+    #[inline(always)]
+    fn decode_slice(bytes: &[u8]) -> Result<Self, Unfit> {
+        Ok(bytes.into())
+    }
+
+    #[inline(always)]
+    fn decode_payload(payload: Payload) -> Result<Self, Unfit> {
+        Ok(payload)
+    }
+
+    #[inline(always)]
+    fn encode_body(self) -> Result<Payload, Unfit> {
+        Ok(self)
+    }
+}
+
+impl<T: Serialize + DeserializeOwned + 'static> Body for T {
+    /// The format carries no types, so bytes left over are the only sign of another one.
+    #[inline]
+    fn decode_slice(bytes: &[u8]) -> Result<Self, Unfit> {
+        let mismatch = |detail: &dyn std::fmt::Display| {
+            let name = std::any::type_name::<T>();
+            Unfit(format!("it is not a `{name}`: {detail}"))
+        };
+        match postcard::take_from_bytes(bytes) {
+            Ok((value, [])) => Ok(value),
+            Ok((_, rest)) => Err(mismatch(&format_args!(
+                "{} bytes are left over",
+                rest.len()
+            ))),
+            Err(error) => Err(mismatch(&error)),
+        }
+    }
+
+    #[inline]
+    fn decode_payload(payload: Payload) -> Result<Self, Unfit> {
+        Self::decode_slice(&payload)
+    }
+
+    #[inline]
+    fn encode_body(self) -> Result<Payload, Unfit> {
+        Ok(Payload::serialized(&self)?)
+    }
+}
+
+impl<T: Body> ReplyBody for T {
+    #[inline(always)]
+    fn encode_reply(self) -> Result<(Payload, Option<Payload>), Unfit> {
+        Ok((self.encode_body()?, None))
+    }
+
+    #[inline(always)]
+    fn decode_reply(body: Payload, extras: Option<Box<Extras>>) -> Result<Self, Unfit> {
+        match extras {
+            None => T::decode_payload(body),
+            Some(extras) if extras.bulk.is_empty() => {
+                T::decode_payload(body.moved_into(extras.landing))
+            }
+            Some(_) => Err(Unfit("it has bulk, but the method gives no `Reply`".into())),
+        }
+    }
+}
+
+impl<T: Body> ReplyBody for Reply<T> {
+    fn encode_reply(self) -> Result<(Payload, Option<Payload>), Unfit> {
+        Ok((self.value.encode_body()?, Some(self.bulk)))
+    }
+
+    fn decode_reply(body: Payload, extras: Option<Box<Extras>>) -> Result<Self, Unfit> {
+        let Extras { bulk, landing } = extras.map_or_else(Extras::default, |extras| *extras);
+        Ok(Self {
+            value: T::decode_payload(body)?,
+            bulk: bulk.moved_into(landing),
+        })
+    }
+}
+
+impl<P: Into<Payload>> Argument<Payload> for P {
+    #[inline(always)]
+    fn encode_argument(self) -> Result<Payload, Unfit> {
+        Ok(self.into())
+    }
+}
+
+impl<Q: Serialize + Borrow<B>, B: Serialize + ?Sized> Argument<Q> for &B {
+    #[inline]
+    fn encode_argument(self) -> Result<Payload, Unfit> {
+        Ok(Payload::serialized(self)?)
+    }
+}
+
+impl<R: ReplyBody> IntoReply<R> for R {
+    #[inline(always)]
+    fn into_reply(self, _: Sealed) -> Result<R, HandlerError> {
+        Ok(self)
+    }
+}
+
+impl<R: Serialize> IntoReply<R> for Result<R, HandlerError> {
+    #[inline(always)]
+    fn into_reply(self, _: Sealed) -> Self {
+        self
+    }
+}
+
+impl<T> IntoReply<Reply<T>> for Result<Reply<T>, HandlerError> {
+    #[inline(always)]
+    fn into_reply(self, _: Sealed) -> Self {
+        self
+    }
+}
+
+impl<P: Into<Payload>> IntoReply<Payload> for Result<P, HandlerError> {
+    #[inline(always)]
+    fn into_reply(self, _: Sealed) -> Result<Payload, HandlerError> {
+        self.map(Into::into)
+    }
+}

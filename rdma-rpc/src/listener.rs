@@ -1,0 +1,280 @@
+//! One listening address for the endpoints of many threads.
+
+use std::collections::VecDeque;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rdma_core::{Error, Incoming, Result};
+
+use crate::bell::Bell;
+use crate::protocol::Hello;
+use crate::wakeups::lock;
+
+/// A client may be quicker than the thread whose endpoint it asks for.
+const WAIT_FOR_ENDPOINT: Duration = Duration::from_secs(2);
+const MAX_HOMELESS: usize = 256;
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
+/// A client that asks for a session. Nothing has been made for it yet.
+pub struct Applicant<'a> {
+    address: SocketAddr,
+    token: &'a [u8],
+}
+
+impl<'a> Applicant<'a> {
+    pub(crate) fn new(address: SocketAddr, token: &'a [u8]) -> Self {
+        Self { address, token }
+    }
+
+    /// The address that it dials from.
+    pub fn peer_address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its [token](crate::Connect::token), which may be empty.
+    pub fn token(&self) -> &'a [u8] {
+        self.token
+    }
+}
+
+impl std::fmt::Debug for Applicant<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Applicant")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
+    }
+}
+
+/// An address that endpoints on any threads [share](crate::EndpointBuilder::listen_on).
+///
+/// A client goes to the endpoint that it [names](crate::Connect::endpoint), or else to the one with
+/// the fewest sessions. A thread of the listener's own hands clients on, and plays no part after
+/// that. The address is free again once the last clone and the last of its endpoints are gone.
+#[derive(Clone, Debug)]
+pub struct Listener(Arc<Running>);
+
+#[derive(Debug)]
+struct Running {
+    address: SocketAddr,
+    roster: Arc<Roster>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Debug)]
+struct Roster {
+    members: Mutex<Vec<Arc<Member>>>,
+    stopping: AtomicBool,
+    /// Rings when either has changed.
+    bell: Bell,
+}
+
+#[derive(Debug)]
+struct Member {
+    name: String,
+    max_sessions: usize,
+    inbox: Mutex<Inbox>,
+    /// Rings while clients are in the inbox.
+    bell: Bell,
+}
+
+#[derive(Debug, Default)]
+struct Inbox {
+    clients: VecDeque<Incoming>,
+    sessions: usize,
+}
+
+/// An endpoint's place at a listener.
+pub(crate) struct Membership {
+    listener: Listener,
+    member: Arc<Member>,
+}
+
+/// A client for which there is no endpoint yet.
+struct Homeless {
+    incoming: Incoming,
+    name: String,
+    until: Instant,
+}
+
+pub(crate) fn unknown_name(name: &str) -> String {
+    match name {
+        "" => "no endpoint is listening at this address".into(),
+        name => format!("no endpoint named `{name}` is listening at this address"),
+    }
+}
+
+impl Listener {
+    /// Listens on a TCP address. Port 0 picks a free one.
+    pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
+        let socket = rdma_core::Listener::bind(address)?;
+        let address = socket.local_address();
+        let roster = Arc::new(Roster {
+            members: Mutex::default(),
+            stopping: AtomicBool::new(false),
+            bell: Bell::new()?,
+        });
+        let shared = roster.clone();
+        let thread = std::thread::Builder::new()
+            .name("rpc-listener".into())
+            .spawn(move || shared.serve(socket))
+            .map_err(|cause| Error::io("start the listener's thread", cause))?;
+        Ok(Self(Arc::new(Running {
+            address,
+            roster,
+            thread: Some(thread),
+        })))
+    }
+
+    /// The address that it listens on.
+    pub fn local_address(&self) -> SocketAddr {
+        self.0.address
+    }
+
+    pub(crate) fn join(&self, name: &str, max_sessions: usize) -> Result<Membership> {
+        let mut members = lock(&self.0.roster.members);
+        if !name.is_empty() && members.iter().any(|member| member.name == name) {
+            return Err(Error::InvalidInput(format!(
+                "the listener has an endpoint named `{name}` already"
+            )));
+        }
+        let member = Arc::new(Member {
+            name: name.into(),
+            max_sessions,
+            inbox: Mutex::default(),
+            bell: Bell::new()?,
+        });
+        members.push(member.clone());
+        self.0.roster.bell.ring();
+        Ok(Membership {
+            listener: self.clone(),
+            member,
+        })
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.roster.stopping.store(true, Ordering::Release);
+        self.roster.bell.ring();
+        let _already_reported = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Roster {
+    fn serve(&self, mut socket: rdma_core::Listener) {
+        let mut homeless = VecDeque::new();
+        while !self.stopping.load(Ordering::Acquire) {
+            if let Err(error) = self.step(&mut socket, &mut homeless) {
+                tracing::warn!(%error, "the listener failed to take a client");
+                std::thread::sleep(PAUSE_AFTER_FAILURE);
+            }
+        }
+    }
+
+    fn step(
+        &self,
+        socket: &mut rdma_core::Listener,
+        homeless: &mut VecDeque<Homeless>,
+    ) -> Result<()> {
+        if let Some(incoming) = socket.try_accept()? {
+            match Hello::decode(incoming.peer_data()) {
+                Ok((_, introduction)) => homeless.push_back(Homeless {
+                    incoming,
+                    name: introduction.name,
+                    until: Instant::now() + WAIT_FOR_ENDPOINT,
+                }),
+                Err(reason) => incoming.reject(&reason),
+            }
+        }
+        *homeless = (homeless.drain(..).filter_map(|client| self.place(client))).collect();
+        let now = Instant::now();
+        while let crowded = homeless.len() > MAX_HOMELESS
+            && let Some(client) = homeless.pop_front_if(|client| crowded || client.until <= now)
+        {
+            client.incoming.reject(&unknown_name(&client.name));
+        }
+        let due = homeless.front().map(|client| client.until);
+        let due = due.into_iter().chain(socket.next_deadline()).min();
+        self.bell.wait_beside(socket.as_fd(), due)
+    }
+
+    /// Gives the client back if no endpoint fits it.
+    fn place(&self, client: Homeless) -> Option<Homeless> {
+        let members = lock(&self.members);
+        let fitting = members
+            .iter()
+            .filter(|member| client.name.is_empty() || member.name == client.name);
+        let Some(((is_full, _), member)) = fitting
+            .map(|member| (member.load(), member))
+            .min_by_key(|(load, _)| *load)
+        else {
+            return Some(client);
+        };
+        if is_full {
+            let limit = member.max_sessions;
+            client.incoming.reject(&format!(
+                "the endpoint has reached its limit of {limit} sessions; raise `max_sessions`"
+            ));
+        } else {
+            let mut inbox = lock(&member.inbox);
+            inbox.clients.push_back(client.incoming);
+            member.bell.ring();
+        }
+        None
+    }
+}
+
+impl Member {
+    /// Whether it is full, and its sessions with those that it is about to have.
+    fn load(&self) -> (bool, usize) {
+        let inbox = lock(&self.inbox);
+        let sessions = inbox.sessions + inbox.clients.len();
+        (sessions >= self.max_sessions, sessions)
+    }
+}
+
+impl Membership {
+    /// The client counts as a session until the next [`publish_load`](Self::publish_load).
+    pub(crate) fn next(&self) -> Option<Incoming> {
+        let mut inbox = lock(&self.member.inbox);
+        let client = inbox.clients.pop_front();
+        match client {
+            Some(_) => inbox.sessions += 1,
+            None => self.member.bell.silence(),
+        }
+        client
+    }
+
+    pub(crate) fn publish_load(&self, sessions: usize) {
+        lock(&self.member.inbox).sessions = sessions;
+    }
+}
+
+impl AsFd for Membership {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.member.bell.as_fd()
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let roster = &self.listener.0.roster;
+        lock(&roster.members).retain(|member| !Arc::ptr_eq(member, &self.member));
+        let clients = std::mem::take(&mut lock(&self.member.inbox).clients);
+        for incoming in clients {
+            let name = Hello::decode(incoming.peer_data()).map(|(_, asked)| asked.name);
+            let client = Homeless {
+                incoming,
+                name: name.unwrap_or_default(),
+                until: Instant::now(),
+            };
+            if let Some(client) = roster.place(client) {
+                client.incoming.reject(&unknown_name(&client.name));
+            }
+        }
+    }
+}

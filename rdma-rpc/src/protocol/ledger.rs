@@ -1,0 +1,221 @@
+//! The calls that this side has made, and how each reaches its future exactly once.
+
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use super::exposing::Access;
+use super::parts::{Extras, Packed};
+use super::slots::Place;
+use super::{Protocol, Slot};
+use crate::{CallError, Payload};
+
+/// Valid until its future has taken the outcome or is dropped.
+pub(crate) type CallId = u32;
+pub(crate) type Outcome = Result<(Payload, Option<Box<Extras>>), CallError>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Waiting(Place),
+    InSlot(Slot),
+    Over,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    Pending,
+    /// Resolved with a reply and nothing else, and otherwise finished.
+    Replied,
+    Resolved,
+    Gone,
+}
+
+/// It lasts until its future, its slot and its grants are all gone.
+pub(super) struct Entry {
+    pub(super) stage: Stage,
+    pub(super) caller: Caller,
+    /// The peer's access to the request, and to the sink of the reply.
+    pub(super) access: [Access; 2],
+    /// Whether the reply is in the sink, and so not ours until that is revoked.
+    pub(super) written: bool,
+    pub(super) deadline: Option<Instant>,
+    /// It outlives the call, because the next is likely to have the same, and cloning is slow.
+    waker: Waker,
+    /// Between an offer and the end, the part of the reply that came in the frame.
+    pub(super) reply: Payload,
+    pub(super) body_length: usize,
+    pub(super) error: Option<Box<CallError>>,
+    pub(super) extras: Option<Box<Extras>>,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    entries: Vec<Entry>,
+    free: Vec<CallId>,
+}
+
+impl Default for Entry {
+    fn default() -> Self {
+        Self {
+            stage: Stage::Over,
+            caller: Caller::Gone,
+            access: [Access::None; 2],
+            written: false,
+            deadline: None,
+            waker: Waker::noop().clone(),
+            reply: Payload::default(),
+            body_length: 0,
+            error: None,
+            extras: None,
+        }
+    }
+}
+
+impl Entry {
+    #[inline]
+    pub(super) fn is_exposed(&self) -> bool {
+        self.access != [Access::None; 2]
+    }
+
+    /// Joins what came in the frame with what was written.
+    pub(super) fn complete_reply(&mut self, remote: Payload) {
+        let packed = Packed {
+            body_length: self.body_length,
+            inline: std::mem::take(&mut self.reply),
+            remote,
+        };
+        let parts = packed.unpack();
+        self.reply = parts.body;
+        if !parts.bulk.is_empty() {
+            self.extras.get_or_insert_default().bulk = parts.bulk;
+        }
+    }
+
+    /// Calls that one task has joined end together, and need only one wake.
+    #[inline]
+    pub(super) fn resolve(&mut self, caller: Caller, woken: &mut Vec<Waker>) {
+        self.caller = caller;
+        if !woken.last().is_some_and(|last| last.will_wake(&self.waker)) {
+            woken.push(self.waker.clone());
+        }
+    }
+
+    /// The old waker is handed out, because dropping it can run any code.
+    #[inline]
+    fn set_waker(&mut self, waker: &Waker, replaced: &mut Option<Waker>) {
+        if !self.waker.will_wake(waker) {
+            *replaced = Some(std::mem::replace(&mut self.waker, waker.clone()));
+        }
+    }
+}
+
+impl Ledger {
+    /// One more than the highest id so far.
+    pub(super) fn len(&self) -> CallId {
+        self.entries.len() as CallId
+    }
+
+    #[inline]
+    pub(super) fn entry(&mut self, call: CallId) -> &mut Entry {
+        &mut self.entries[call as usize]
+    }
+
+    #[inline(always)]
+    pub(super) fn begin(
+        &mut self,
+        stage: Stage,
+        deadline: Option<Instant>,
+        waker: &Waker,
+        replaced: &mut Option<Waker>,
+    ) -> CallId {
+        let call = self.free.pop().unwrap_or_else(|| self.grow());
+        let entry = self.entry(call);
+        (entry.stage, entry.caller, entry.deadline) = (stage, Caller::Pending, deadline);
+        entry.set_waker(waker, replaced);
+        call
+    }
+
+    #[cold]
+    fn grow(&mut self) -> CallId {
+        self.entries.push(Entry::default());
+        self.len() - 1
+    }
+
+    /// Resolves or forgets a call, if the peer has let go of it. Call it once for each change.
+    pub(super) fn settle(&mut self, call: CallId, woken: &mut Vec<Waker>) {
+        let entry = self.entry(call);
+        if entry.stage != Stage::Over || entry.is_exposed() {
+            return;
+        }
+        match entry.caller {
+            Caller::Pending => entry.resolve(Caller::Resolved, woken),
+            Caller::Replied | Caller::Resolved => {}
+            Caller::Gone => {
+                (entry.written, entry.error, entry.extras) = (false, None, None);
+                entry.reply.release();
+                self.free.push(call);
+            }
+        }
+    }
+
+    /// Lets go of the tasks that earlier calls came from.
+    pub(super) fn release_wakers(&mut self, woken: &mut Vec<Waker>) {
+        let wakers = self.entries.iter_mut().map(|entry| &mut entry.waker);
+        woken.extend(wakers.map(|waker| std::mem::replace(waker, Waker::noop().clone())));
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.free.len() == self.entries.len()
+    }
+}
+
+impl Protocol {
+    /// The short way to the outcome of most calls.
+    #[inline(always)]
+    pub(crate) fn take_reply(&mut self, call: CallId) -> Option<Payload> {
+        let entry = self.ledger.entry(call);
+        if entry.caller != Caller::Replied {
+            return None;
+        }
+        entry.caller = Caller::Gone;
+        let reply = entry.reply.take();
+        self.ledger.free.push(call);
+        Some(reply)
+    }
+
+    /// A waker that is replaced is handed out, to be dropped outside.
+    #[inline]
+    pub(crate) fn is_pending(
+        &mut self,
+        call: CallId,
+        waker: &Waker,
+        replaced: &mut Option<Waker>,
+    ) -> bool {
+        let entry = self.ledger.entry(call);
+        let pending = entry.caller == Caller::Pending;
+        if pending {
+            entry.set_waker(waker, replaced);
+        }
+        pending
+    }
+
+    pub(crate) fn poll_call(
+        &mut self,
+        call: CallId,
+        waker: &Waker,
+        replaced: &mut Option<Waker>,
+    ) -> Poll<Outcome> {
+        if self.is_pending(call, waker, replaced) {
+            return Poll::Pending;
+        }
+        let entry = self.ledger.entry(call);
+        let (reply, extras) = (std::mem::take(&mut entry.reply), entry.extras.take());
+        let outcome = entry
+            .error
+            .take()
+            .map_or(Ok((reply, extras)), |error| Err(*error));
+        entry.caller = Caller::Gone;
+        self.ledger.settle(call, &mut self.woken);
+        Poll::Ready(outcome)
+    }
+}

@@ -1,0 +1,65 @@
+//! Ending a session with no call cut short.
+//!
+//! The side that shuts down says *goodbye*. From then on, only calls that a running handler needs
+//! may start. The other side says *done* once it has nothing in progress, which proves that no
+//! request of its own is still on the way, and that every reply has reached it.
+
+use super::frame::Body;
+use super::serving::ServeSlots;
+use super::{Depth, Protocol, Violation};
+
+#[derive(Default)]
+pub(super) struct Parting {
+    said_goodbye: bool,
+    heard_goodbye: bool,
+    said_done: bool,
+    heard_done: bool,
+}
+
+impl Parting {
+    #[inline]
+    pub(super) fn has_begun(&self) -> bool {
+        self.said_goodbye | self.heard_goodbye
+    }
+
+    /// After *done*, the peer stays only for as long as it waits for a call of its own.
+    pub(super) fn allows_call(&self, depth: Depth, served: &ServeSlots) -> bool {
+        !self.has_begun() || (depth > 0 && !(self.said_done && served.is_idle()))
+    }
+
+    pub(super) fn goodbye_arrived(&mut self) -> Result<(), Violation> {
+        self.heard_goodbye = true;
+        Ok(())
+    }
+
+    pub(super) fn done_arrived(&mut self) -> Result<(), Violation> {
+        self.heard_done = true;
+        self.said_goodbye
+            .then_some(())
+            .ok_or(Violation("it answered a goodbye that was never said"))
+    }
+}
+
+impl Protocol {
+    pub(crate) fn say_goodbye(&mut self) {
+        if !std::mem::replace(&mut self.parting.said_goodbye, true) {
+            self.outbox.push(0, Body::Goodbye);
+        }
+    }
+
+    /// Whether closing the connection now would fail no call on either side.
+    pub(crate) fn has_parted(&self) -> bool {
+        self.parting.heard_done && self.is_idle()
+    }
+
+    pub(super) fn advance_parting(&mut self) {
+        if self.parting.heard_goodbye && !self.parting.said_done && self.is_idle() {
+            self.parting.said_done = true;
+            self.outbox.push(0, Body::Done);
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.served.is_idle() && self.exposing.is_idle() && self.slots.is_idle()
+    }
+}

@@ -1,0 +1,144 @@
+//! The caller's slots, and the calls that wait for one.
+//!
+//! Handlers that call back could fill every slot of both directions with calls that wait for one
+//! more. So each depth has a slot of its own, and the deepest call can always go.
+
+use std::collections::BTreeMap;
+
+use super::calling::Unsent;
+use super::{CallId, Depth, MAX_DEPTH, Slot, Violation};
+
+pub(super) const OUT_OF_TURN: Violation = Violation("it answered out of turn");
+
+/// A waiting call's depth, and its number in the order of arrival.
+pub(super) type Place = (Depth, u64);
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Phase {
+    #[default]
+    Free,
+    /// Taken, but the peer does not know.
+    Reserved,
+    AwaitingReply,
+    Offered,
+    AwaitingWrite,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Taken {
+    pub(super) call: CallId,
+    pub(super) phase: Phase,
+    pub(super) cancelled: bool,
+}
+
+#[derive(Default)]
+pub(super) struct CallSlots {
+    /// Those for any call, then one for each depth from 1.
+    slots: Vec<Taken>,
+    shared: Slot,
+    free_shared: Vec<Slot>,
+    waiting: BTreeMap<Place, (CallId, Unsent)>,
+    arrivals: u64,
+}
+
+impl CallSlots {
+    pub(super) fn open(&mut self, shared: Slot) {
+        self.slots = vec![Taken::default(); usize::from(shared) + usize::from(MAX_DEPTH)];
+        self.free_shared = (0..shared).rev().collect();
+        self.shared = shared;
+    }
+
+    pub(super) fn close(&mut self) {
+        *self = Self::default();
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        !self.slots.is_empty()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        !self.has_waiting() && self.slots.iter().all(|taken| taken.phase == Phase::Free)
+    }
+
+    #[inline]
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Gives a slot that must be [filled](Self::fill) at once.
+    #[inline]
+    pub(super) fn take_shared(&mut self) -> Option<Slot> {
+        self.free_shared.pop()
+    }
+
+    /// Like [`take_shared`](Self::take_shared), falling back on the slot of `depth`.
+    pub(super) fn take(&mut self, depth: Depth) -> Option<Slot> {
+        self.take_shared().or_else(|| self.own_slot(depth))
+    }
+
+    #[inline]
+    pub(super) fn fill(&mut self, slot: Slot, call: CallId, phase: Phase) {
+        self.slots[usize::from(slot)] = Taken {
+            call,
+            phase,
+            cancelled: false,
+        };
+    }
+
+    /// For a slot that one of our calls holds.
+    pub(super) fn held(&mut self, slot: Slot) -> &mut Taken {
+        &mut self.slots[usize::from(slot)]
+    }
+
+    /// For a slot that the peer has named.
+    #[inline]
+    pub(super) fn expect(
+        &mut self,
+        slot: Slot,
+        fits: impl Fn(Phase) -> bool,
+    ) -> Result<&mut Taken, Violation> {
+        let taken = self.slots.get_mut(usize::from(slot));
+        taken.filter(|taken| fits(taken.phase)).ok_or(OUT_OF_TURN)
+    }
+
+    /// Frees a slot that the peer has ended, and gives its call.
+    #[inline]
+    pub(super) fn release(
+        &mut self,
+        slot: Slot,
+        fits: impl Fn(Phase) -> bool,
+    ) -> Result<CallId, Violation> {
+        let taken = self.expect(slot, fits)?;
+        taken.phase = Phase::Free;
+        let call = taken.call;
+        if slot < self.shared {
+            self.free_shared.push(slot);
+        }
+        Ok(call)
+    }
+
+    pub(super) fn wait(&mut self, call: CallId, unsent: Unsent) -> Place {
+        self.arrivals += 1;
+        let place = (unsent.depth, self.arrivals);
+        self.waiting.insert(place, (call, unsent));
+        place
+    }
+
+    pub(super) fn stop_waiting(&mut self, place: Place) {
+        self.waiting.remove(&place);
+    }
+
+    /// The call that has waited longest of those for which there is a slot.
+    pub(super) fn next_waiting(&mut self) -> Option<(CallId, Unsent)> {
+        let first_from = |depth| self.waiting.range((depth, 0)..).next().map(|(at, _)| *at);
+        let place = std::iter::successors(first_from(0), |(depth, _)| first_from(depth + 1))
+            .filter(|&(depth, _)| !self.free_shared.is_empty() || self.own_slot(depth).is_some())
+            .min_by_key(|&(_, arrival)| arrival)?;
+        self.waiting.remove(&place)
+    }
+
+    fn own_slot(&self, depth: Depth) -> Option<Slot> {
+        let slot = self.shared + Slot::from(depth.checked_sub(1)?);
+        (self.slots.get(usize::from(slot))?.phase == Phase::Free).then_some(slot)
+    }
+}

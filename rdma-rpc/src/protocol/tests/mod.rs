@@ -1,0 +1,47 @@
+//! Protocol machines joined by queues, and the bytes that they exchange.
+
+mod bytes;
+mod peer;
+mod simulation;
+
+use std::time::{Duration, Instant};
+
+use super::*;
+
+const HELLO: Hello = Hello {
+    message_size: 256,
+    credits: 4,
+    max_calls: 3,
+    max_payload: 0x0304,
+    peer_timeout: Duration::from_secs(5),
+};
+
+fn machine() -> Protocol {
+    let mut protocol = Protocol::default();
+    protocol.open(&HELLO, &HELLO);
+    protocol
+}
+
+fn messages(protocol: &mut Protocol, most: usize) -> Vec<Vec<u8>> {
+    let mut sent = Vec::new();
+    if protocol.can_transmit() {
+        let count = protocol.transmit(|message| {
+            let takes = sent.len() < most;
+            sent.extend(takes.then(|| message.to_vec()));
+            takes
+        });
+        protocol.transmitted(count);
+    }
+    sent
+}
+
+/// Method 0 is the only unknown one.
+fn requests<'a>(
+    protocol: &mut Protocol,
+    message: &'a [u8],
+    now: Instant,
+) -> Result<Vec<Arrival<&'a [u8]>>, Violation> {
+    let mut frames = protocol.receive(message)?;
+    let find = |method| (method != 0).then_some(0);
+    std::iter::from_fn(|| protocol.next_request(&mut frames, find, || now).transpose()).collect()
+}

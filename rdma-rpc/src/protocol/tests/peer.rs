@@ -1,0 +1,440 @@
+//! One side of the simulation: a protocol, with a model of the engine and the application around it.
+//!
+//! Futures and handlers run only when woken, and a transfer checks its key when it executes, as a
+//! device would.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Poll, Wake};
+
+use fastrand::Rng;
+use rdma_core::RemoteRegion;
+
+use super::*;
+use crate::{CallError, Payload};
+
+const LARGE: usize = 300;
+const BUDGET: usize = 400;
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+struct Task(Arc<Flag>, Waker);
+
+impl Task {
+    fn woken() -> Self {
+        let flag = Arc::new(Flag(true.into()));
+        Self(flag.clone(), flag.into())
+    }
+
+    fn take_wake(&self) -> bool {
+        self.0.0.swap(false, Ordering::Relaxed)
+    }
+}
+
+/// What became of one call, on both sides.
+#[derive(Default)]
+pub(super) struct Record {
+    hops: u8,
+    lengths: [usize; 4],
+    is_unknown: bool,
+    pub(super) has_deadline: bool,
+    pub(super) runs: u32,
+    pub(super) ends: u32,
+    pub(super) dropped: bool,
+    pub(super) error: Option<CallError>,
+}
+
+/// What both sides share.
+pub(super) struct World {
+    pub(super) random: Rng,
+    pub(super) now: Instant,
+    pub(super) records: Vec<Record>,
+    /// The memory behind each live key.
+    pub(super) granted: BTreeMap<u32, Vec<u8>>,
+    pub(super) last_key: u32,
+}
+
+struct Future {
+    call: CallId,
+    record: usize,
+    task: Task,
+}
+
+struct Handler {
+    ticket: Ticket,
+    record: usize,
+    task: Task,
+    wants_bulk: bool,
+    calls_back: bool,
+    nested: Option<Future>,
+}
+
+/// In the send queue, which keeps its order. A read completes apart from it.
+enum Posted {
+    Message(Vec<u8>),
+    Write(RemoteRegion, Payload),
+}
+
+pub(super) struct Peer {
+    pub(super) hello: Hello,
+    pub(super) protocol: Protocol,
+    admission: Admission,
+    futures: Vec<Future>,
+    handlers: Vec<Handler>,
+    posted: VecDeque<Posted>,
+    reading: VecDeque<Transfer<()>>,
+    /// With the buffer that each holds: the sinks share one, and so do the sources of a depth.
+    grants: Vec<(Exposure, u32, Charge)>,
+    buffers: [Rc<Cell<usize>>; 8],
+    revoking: VecDeque<Exposure>,
+    arrived: VecDeque<Vec<u8>>,
+    receives: u16,
+    spent: u16,
+}
+
+/// Part `part` of a call: the request's body and bulk, then the reply's. A body names its call.
+fn bytes(record: usize, part: usize, world: &World) -> Vec<u8> {
+    let mut bytes = vec![(4 * record + part) as u8; world.records[record].lengths[part]];
+    if part == 0 {
+        bytes[..2].copy_from_slice(&(record as u16).to_le_bytes());
+    }
+    bytes
+}
+
+impl Peer {
+    pub(super) fn new(hello: Hello) -> Self {
+        Self {
+            hello,
+            protocol: Protocol::default(),
+            admission: Admission::new(BUDGET, 100 * LARGE),
+            futures: Vec::new(),
+            handlers: Vec::new(),
+            posted: VecDeque::new(),
+            reading: VecDeque::new(),
+            grants: Vec::new(),
+            buffers: Default::default(),
+            revoking: VecDeque::new(),
+            arrived: VecDeque::new(),
+            receives: 0,
+            spent: 0,
+        }
+    }
+
+    pub(super) fn open(&mut self, peer: Hello) {
+        self.protocol.expect_reopening();
+        self.protocol.open(&self.hello, &peer);
+        self.receives = IDLE_CREDITS;
+    }
+
+    pub(super) fn close(&mut self, world: &mut World) {
+        for (_, key, _) in self.grants.drain(..) {
+            world.granted.remove(&key);
+        }
+        (self.posted, self.reading, self.revoking, self.arrived) = Default::default();
+        (self.receives, self.spent) = (0, 0);
+        self.protocol.close(Cause::Disconnected("closed".into()));
+    }
+
+    pub(super) fn call(&mut self, world: &mut World) {
+        let hops = world.random.u8(..4);
+        let future = self.start(world, 0, hops);
+        self.futures.extend(future);
+    }
+
+    pub(super) fn cancel(&mut self, world: &mut World) {
+        if !self.futures.is_empty() {
+            let future = self
+                .futures
+                .remove(world.random.usize(..self.futures.len()));
+            self.abandon(world, future);
+        }
+    }
+
+    fn abandon(&mut self, world: &mut World, future: Future) {
+        self.protocol.abandon(future.call);
+        world.records[future.record].dropped = true;
+        world.records[future.record].ends += 1;
+    }
+
+    fn start(&mut self, world: &mut World, depth: Depth, hops: u8) -> Option<Future> {
+        let (random, now, record) = (&mut world.random, world.now, world.records.len());
+        let lengths = [2, 0, 0, 0].map(|least| [least, least, 40, LARGE][random.usize(..4)]);
+        let timeout = (random.u8(..4) == 0).then(|| Duration::from_millis(random.u64(1..20)));
+        let is_unknown = random.u8(..20) == 0;
+        world.records.push(Record {
+            hops,
+            lengths,
+            is_unknown,
+            has_deadline: timeout.is_some(),
+            ..Record::default()
+        });
+        let (method, task) = (MethodId::from(!is_unknown), Task::woken());
+        let (body, bulk) = (bytes(record, 0, world), bytes(record, 1, world));
+        let timing = timeout.map(|timeout| (now + timeout, timeout));
+        let small = bulk.is_empty().then(|| {
+            (self.protocol).start_small((method, depth), &body, timing, &task.1, &mut None)
+        });
+        let started = small.flatten().map(Ok).unwrap_or_else(|| {
+            let parts = Parts {
+                body: body.into(),
+                bulk: bulk.into(),
+            };
+            let unsent = Unsent {
+                method,
+                depth,
+                parts,
+            };
+            let deadline = timing.map(|(deadline, _)| deadline);
+            (self.protocol).start(unsent, None, deadline, || now, &task.1, &mut None)
+        });
+        match started {
+            Ok(call) => Some(Future { call, record, task }),
+            Err(cause) => {
+                finish(world, record, Err(CallError::NotSent(cause)));
+                None
+            }
+        }
+    }
+
+    /// Tells whether the future has ended.
+    fn poll(&mut self, world: &mut World, future: &Future, waker: &Waker) -> bool {
+        let polled = match self.protocol.take_reply(future.call) {
+            Some(reply) => Poll::Ready(Ok((reply, None))),
+            None => self.protocol.poll_call(future.call, waker, &mut None),
+        };
+        polled
+            .map(|outcome| finish(world, future.record, outcome))
+            .is_ready()
+    }
+
+    pub(super) fn run_futures(&mut self, world: &mut World) -> bool {
+        let mut worked = !self.protocol.woken.is_empty();
+        self.protocol.woken.drain(..).for_each(Waker::wake);
+        let mut futures = std::mem::take(&mut self.futures);
+        futures.retain(|future| {
+            let is_woken = future.task.take_wake();
+            worked |= is_woken;
+            !(is_woken && self.poll(world, future, &future.task.1))
+        });
+        self.futures = futures;
+        worked
+    }
+
+    /// Runs one woken handler, so that they finish in any order.
+    pub(super) fn run_handler(&mut self, world: &mut World) -> bool {
+        world.random.shuffle(&mut self.handlers);
+        let Some(index) = self
+            .handlers
+            .iter()
+            .position(|handler| handler.task.take_wake())
+        else {
+            return false;
+        };
+        let mut handler = self.handlers.swap_remove(index);
+        if !self.protocol.attend(handler.ticket, &handler.task.1) {
+            (handler.nested.into_iter()).for_each(|nested| self.abandon(world, nested));
+        } else if self.advance(world, &mut handler).is_pending() {
+            self.handlers.push(handler);
+        }
+        true
+    }
+
+    /// Some handlers call back before they pull, which keeps the caller's buffer waiting.
+    fn advance(&mut self, world: &mut World, handler: &mut Handler) -> Poll<()> {
+        let (ticket, record, waker) = (handler.ticket, handler.record, &handler.task.1);
+        if handler.wants_bulk
+            && (record % 2 == 0 || !handler.calls_back)
+            && handler.nested.is_none()
+        {
+            let bulk = std::task::ready!(self.protocol.poll_bulk(ticket, &mut None, waker));
+            assert!(bulk.unwrap()[..] == bytes(record, 1, world));
+            handler.wants_bulk = false;
+        }
+        if std::mem::take(&mut handler.calls_back) {
+            handler.nested = self.start(world, ticket.depth + 1, world.records[record].hops - 1);
+        }
+        if handler
+            .nested
+            .as_ref()
+            .is_some_and(|nested| !self.poll(world, nested, waker))
+        {
+            return Poll::Pending;
+        }
+        handler.nested = None;
+        if handler.wants_bulk {
+            return self.advance(world, handler);
+        }
+        let (body, bulk) = (bytes(record, 2, world), bytes(record, 3, world));
+        if !(bulk.is_empty() && self.protocol.answer_small(ticket, &body)) {
+            let parts = Parts {
+                body: body.into(),
+                bulk: bulk.into(),
+            };
+            assert!(self.protocol.answer(ticket, Ok(parts)));
+        }
+        Poll::Ready(())
+    }
+
+    fn serve(&mut self, world: &mut World, ticket: Ticket, body: &[u8]) {
+        let record = usize::from(u16::from_le_bytes([body[0], body[1]]));
+        assert!(*body == bytes(record, 0, world));
+        assert_eq!(
+            self.protocol.bulk_length(ticket) > 0,
+            self.protocol.is_open(ticket) && world.records[record].lengths[1] > 0
+        );
+        world.records[record].runs += 1;
+        self.handlers.push(Handler {
+            ticket,
+            record,
+            task: Task::woken(),
+            wants_bulk: world.records[record].lengths[1] > 0 && world.random.u8(..4) > 0,
+            calls_back: world.records[record].hops > 0,
+            nested: None,
+        });
+    }
+
+    /// Executes the oldest send or write.
+    pub(super) fn deliver_to(&mut self, peer: &mut Self, world: &mut World) -> bool {
+        match self.posted.pop_front() {
+            None => return false,
+            Some(Posted::Message(message)) => {
+                let left = peer.receives.checked_sub(1);
+                peer.receives = left.expect("a message found no receive");
+                peer.arrived.push_back(message);
+            }
+            Some(Posted::Write(target, payload)) => {
+                let sink = world.granted.get_mut(&target.key);
+                sink.expect("a write used a revoked key")
+                    .copy_from_slice(&payload);
+            }
+        }
+        true
+    }
+
+    pub(super) fn receive(&mut self, world: &mut World) -> bool {
+        let Some(message) = self.arrived.pop_front() else {
+            return false;
+        };
+        self.spent += 1;
+        for arrival in requests(&mut self.protocol, &message, world.now).unwrap() {
+            self.serve(world, arrival.ticket, arrival.body);
+        }
+        true
+    }
+
+    pub(super) fn repost(&mut self, world: &mut World) -> bool {
+        let spent = std::mem::take(&mut self.spent);
+        for _ in 0..spent {
+            let extra = world.random.u16(..=self.protocol.reposted());
+            self.protocol.widen(extra);
+        }
+        // Never more than the credits that it has given out, so that a spare cannot hide a fault.
+        let unread = self.arrived.len() as u16;
+        self.receives = self.protocol.window() - unread;
+        spent > 0
+    }
+
+    pub(super) fn finish_read(&mut self, world: &mut World) -> bool {
+        let Some(Transfer { slot, remote, .. }) = self.reading.pop_front() else {
+            return false;
+        };
+        let source = world
+            .granted
+            .get(&remote.key)
+            .expect("a read used a revoked key");
+        if let Some(arrival) = self.protocol.pulled(slot, || source.into()) {
+            self.serve(world, arrival.ticket, &arrival.body);
+        }
+        true
+    }
+
+    pub(super) fn finish_revocation(&mut self, world: &mut World) -> bool {
+        let Some(exposure) = self.revoking.pop_front() else {
+            return false;
+        };
+        let index = self.grants.iter().position(|grant| grant.0 == exposure);
+        let contents = world
+            .granted
+            .remove(&self.grants.swap_remove(index.unwrap()).1);
+        self.protocol.revoked(exposure, || contents.unwrap().into());
+        true
+    }
+
+    /// What the engine does for a busy session, with room for `most` messages.
+    pub(super) fn visit(&mut self, world: &mut World, most: usize) -> bool {
+        let (now, protocol) = (world.now, &mut self.protocol);
+        protocol.expire(now);
+        protocol.do_chores(|| now);
+        let steps = self.posted.len() + self.reading.len() + self.revoking.len();
+        self.revoking
+            .extend(std::iter::from_fn(|| protocol.next_revocation()));
+        let mut grant = |wanted: &mut Wanted| {
+            let role =
+                usize::from(wanted.depth) + usize::from(wanted.exposure.side == Side::Source);
+            let buffer =
+                (self.buffers[role].get() == 0).then(|| Charge::new(&self.buffers[role], 1))?;
+            let memory = wanted
+                .memory
+                .take()
+                .map_or(vec![0; wanted.length], Payload::into_vec);
+            world.last_key += 1;
+            world.granted.insert(world.last_key, memory);
+            self.grants.push((wanted.exposure, world.last_key, buffer));
+            Some(Ok(RemoteRegion {
+                address: 0,
+                length: wanted.length as u64,
+                key: world.last_key,
+            }))
+        };
+        let granted =
+            std::iter::from_fn(|| protocol.grant_next(|| now, &mut grant).then_some(())).count();
+        self.reading.extend(std::iter::from_fn(|| {
+            protocol.next_pull(&self.admission, |_, _| Some(Ok(())))
+        }));
+        while let Some(push) = protocol.next_push(|payload| Some(Ok(std::mem::take(payload)))) {
+            self.posted
+                .push_back(Posted::Write(push.remote, push.memory));
+            protocol.written(push.slot);
+        }
+        self.posted
+            .extend(messages(protocol, most).into_iter().map(Posted::Message));
+        granted > 0 || steps < self.posted.len() + self.reading.len() + self.revoking.len()
+    }
+
+    pub(super) fn assert_holds_nothing(&self) {
+        assert!(self.futures.is_empty(), "a call is stuck");
+        assert!(self.handlers.is_empty(), "a handler is stuck");
+        assert!(
+            self.protocol.is_idle() && self.protocol.ledger.is_empty(),
+            "a slot is lost"
+        );
+        assert!(
+            self.grants.is_empty() && self.admission.held() == 0,
+            "a buffer is lost"
+        );
+    }
+}
+
+fn finish(world: &mut World, record: usize, outcome: Outcome) {
+    world.records[record].ends += 1;
+    match outcome {
+        Ok((body, extras)) => {
+            assert!(body[..] == bytes(record, 2, world));
+            assert!(extras.unwrap_or_default().bulk[..] == bytes(record, 3, world));
+        }
+        Err(error) => {
+            assert!(error != CallError::UnknownMethod || world.records[record].is_unknown);
+            world.records[record].error = Some(error);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Answering a call, at once or later.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::codec::{Sealed, Unfit};
+use crate::protocol::{Answer, Failure, Parts, Ticket};
+use crate::session::SessionState;
+use crate::{HandlerError, IntoReply, Payload, Refusal, ReplyBody, Session};
+
+/// The right to answer one call, which a handler of
+/// [`serve_later`](crate::EndpointBuilder::serve_later) can keep for as long as it likes.
+///
+/// Dropping it unused fails the call.
+#[must_use = "dropping it fails the call"]
+pub struct Responder<R = Payload> {
+    session: Session,
+    ticket: Ticket,
+    reply: PhantomData<fn(R)>,
+}
+
+impl<R: ReplyBody> Responder<R> {
+    pub(crate) fn new(session: Session, ticket: Ticket) -> Self {
+        Self {
+            session,
+            ticket,
+            reply: PhantomData,
+        }
+    }
+
+    /// Answers with what a handler would return. It does nothing if the call is cancelled.
+    pub fn reply(self, reply: impl IntoReply<R>) {
+        answer(self.session.state(), self.ticket, reply);
+        self.session.state().mark_busy();
+    }
+
+    /// Whether the caller gave up, the deadline passed or the session ended.
+    pub fn is_cancelled(&self) -> bool {
+        let state = self.session.state();
+        !state.protocol.borrow_mut().is_open(self.ticket)
+    }
+}
+
+impl<R> Drop for Responder<R> {
+    fn drop(&mut self) {
+        let state = self.session.state();
+        if !state.protocol.borrow_mut().is_open(self.ticket) {
+            return;
+        }
+        let failure = if std::thread::panicking() {
+            (Failure::Panicked, String::new())
+        } else {
+            (Failure::Handler, "its handler gave no reply".into())
+        };
+        conclude(state, self.ticket, Err(failure));
+    }
+}
+
+impl<R> fmt::Debug for Responder<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Responder")
+            .field("session", &self.session)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The caller must mark the session busy.
+#[inline(always)]
+pub(crate) fn answer<R: ReplyBody>(
+    session: &SessionState,
+    ticket: Ticket,
+    reply: impl IntoReply<R>,
+) {
+    let answer = match reply.into_reply(Sealed).map(R::encode_reply) {
+        Ok(Ok((body, None))) if session.protocol.borrow_mut().answer_small(ticket, &body) => return,
+        Ok(Ok((body, bulk))) => Ok(Parts {
+            body,
+            bulk: bulk.unwrap_or_default(),
+        }),
+        Ok(Err(unfit)) => Err(unencodable(unfit)),
+        Err(error) => Err(failure(error)),
+    };
+    conclude(session, ticket, answer);
+}
+
+#[inline(never)]
+pub(crate) fn conclude(session: &SessionState, ticket: Ticket, answer: Answer) {
+    session.protocol.borrow_mut().answer(ticket, answer);
+    session.mark_busy();
+}
+
+#[cold]
+fn unencodable(Unfit(reason): Unfit) -> (Failure, String) {
+    let message = format!("the reply cannot be encoded: {reason}");
+    (Failure::Handler, message)
+}
+
+#[cold]
+fn failure(error: HandlerError) -> (Failure, String) {
+    let kind = if error.is::<Refusal>() {
+        Failure::Refused
+    } else {
+        Failure::Handler
+    };
+    (kind, error.to_string())
+}

@@ -1,0 +1,35 @@
+//! An endpoint's counters.
+
+/// What an endpoint holds now, and what it has done since it was built.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Sessions that are open or being dialed now.
+    pub sessions: usize,
+    /// Receive buffers, each of one message's size, that are set aside for those sessions now.
+    pub receive_buffers: usize,
+    /// Sessions that were opened, from either side.
+    pub sessions_opened: u64,
+    /// Clients that this endpoint turned away.
+    pub sessions_refused: u64,
+    /// Calls that were polled at least once.
+    pub calls_started: u64,
+    /// Those that ended with a [`CallError`](crate::CallError).
+    pub calls_failed: u64,
+    /// Those among the failed whose time ran out.
+    pub calls_timed_out: u64,
+    /// Calls that were dropped before they had ended.
+    pub calls_cancelled: u64,
+    /// Requests that reached a handler.
+    pub requests_received: u64,
+    /// Those whose handler panicked.
+    pub handlers_panicked: u64,
+    /// Messages sent, each with any number of requests and replies.
+    pub messages_sent: u64,
+    /// Messages received.
+    pub messages_received: u64,
+    /// Bytes of large requests that this endpoint began to read from callers.
+    pub bytes_read: u64,
+    /// Bytes of large replies that it began to write to them.
+    pub bytes_written: u64,
+}

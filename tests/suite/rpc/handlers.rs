@@ -1,0 +1,185 @@
+//! Replying later, deadlines at the server, and calls within calls.
+
+use std::cell::{Cell, RefCell};
+use std::future::pending;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join, join_all};
+use rdma_kit::rpc::{CallError, Cause, EndpointBuilder, Method, Payload, Request, Responder};
+
+use super::{ECHO, HANG, Local, client, poll_once, run, run_until, server};
+use crate::support::{PATIENCE, assert_mentions, pattern};
+
+const TEST: Method = Method::new("test");
+/// Calls back with a number one less, down to 0, and counts the calls.
+const COUNT_DOWN: Method<(u8, Vec<u8>), u8> = Method::new("count down");
+
+type Kept = Rc<RefCell<Vec<(Request, Responder)>>>;
+
+/// Its server keeps every call of `TEST` unanswered.
+fn keeping(client: EndpointBuilder) -> (Local, Kept) {
+    let kept = Kept::default();
+    let shared = kept.clone();
+    let server = server().serve_later(TEST, move |request, responder| {
+        shared.borrow_mut().push((request, responder));
+    });
+    (Local::new(server, client), kept)
+}
+
+fn counting_down() -> EndpointBuilder {
+    client().serve(COUNT_DOWN, async |request| {
+        let (number, ballast) = &*request;
+        let Some(next) = number.checked_sub(1) else {
+            return Ok(1);
+        };
+        let inner = request.session().call(COUNT_DOWN, &(next, ballast.clone()));
+        Ok(inner.await? + 1)
+    })
+}
+
+fn kept_calls_are_answered_in_any_order_and_a_dropped_one_fails() {
+    let (local, kept) = keeping(client());
+    let mut calls = join_all((0..3u8).map(|number| local.session.call(TEST, [number])));
+    assert!(poll_once(&mut calls).is_pending());
+    local.run_until(|| kept.borrow().len() == 3);
+    for (request, responder) in kept.take().into_iter().skip(1).rev() {
+        responder.reply(Ok(pattern(request[0].into(), 9_000)));
+    }
+    let replies = local.run(calls);
+    assert_mentions(replies[0].as_ref().unwrap_err(), "gave no reply");
+    for number in [1, 2] {
+        assert!(replies[number].as_ref().unwrap()[..] == pattern(number as u64, 9_000));
+    }
+}
+
+fn a_kept_call_sees_its_cancellation_and_its_late_reply_reaches_nobody() {
+    let (local, kept) = keeping(client().max_calls(1));
+    let mut first = local.session.call(TEST, ());
+    assert!(poll_once(&mut first).is_pending());
+    local.run_until(|| kept.borrow().len() == 1);
+    let (request, late) = kept.take().remove(0);
+    assert!(!request.is_cancelled() && !late.is_cancelled());
+    drop(first);
+    local.run(request.cancelled());
+
+    let mut second = local.session.call(TEST, ());
+    assert!(poll_once(&mut second).is_pending());
+    local.run_until(|| kept.borrow().len() == 1);
+    assert!(request.is_cancelled() && late.is_cancelled());
+    late.reply(Ok("first"));
+    kept.take().remove(0).1.reply(Ok("second"));
+    assert_eq!(local.run(second).unwrap()[..], *b"second");
+}
+
+fn the_deadline_reaches_the_handler_and_the_calls_made_within_it() {
+    let (local, kept) = keeping(server());
+    let (timeout, before) = (Duration::from_secs(600), Instant::now());
+    let mut calls = join(
+        local.session.call(TEST, ()).timeout(timeout),
+        local.session.call(TEST, ()),
+    );
+    assert!(poll_once(&mut calls).is_pending());
+    local.run_until(|| kept.borrow().len() == 2);
+    let deadlines: Vec<_> = kept.borrow().iter().map(|kept| kept.0.deadline()).collect();
+    let latest = Instant::now() + timeout + Duration::from_millis(1);
+    assert!((before + timeout..latest).contains(&deadlines[0].unwrap()));
+    assert_eq!(deadlines[1], None);
+
+    let mut short = local.session.call(TEST, ()).timeout(Duration::from_secs(1));
+    assert!(poll_once(&mut short).is_pending());
+    local.run_until(|| kept.borrow().len() == 3);
+    let (request, _responder) = kept.borrow_mut().remove(2);
+    let inner = local.run(request.session().call(HANG, ()).within(&request));
+    assert_mentions(inner.unwrap_err(), "it timed out");
+}
+
+fn the_server_drops_an_expired_handler_with_no_word_from_the_caller() {
+    struct Witness(Rc<Cell<bool>>);
+    impl Drop for Witness {
+        fn drop(&mut self) {
+            self.0.set(true);
+        }
+    }
+    let dropped = Rc::new(Cell::new(false));
+    let flag = dropped.clone();
+    let hanging = server().serve(TEST, async move |_| {
+        let _witness = Witness(flag.clone());
+        pending::<Payload>().await
+    });
+    let local = Local::new(hanging.peer_timeout(Duration::MAX), client());
+    let mut call = local
+        .session
+        .call(TEST, ())
+        .timeout(Duration::from_millis(500));
+    assert!(poll_once(&mut call).is_pending());
+    local.client.progress().unwrap();
+    run_until(&[&local.server], || dropped.get());
+    let expired = run(&[&local.client], call).unwrap_err();
+    assert_eq!(expired, CallError::OutcomeUnknown(Cause::TimedOut));
+}
+
+fn a_deadline_that_has_passed_sends_nothing() {
+    let local = Local::new(server(), client());
+    let late = local.run(local.session.call(ECHO, ()).deadline(Instant::now()));
+    assert_eq!(late.unwrap_err(), CallError::NotSent(Cause::TimedOut));
+    local.assert_echoes();
+    assert_eq!(local.server.statistics().requests_received, 1);
+}
+
+fn nested_calls_finish_when_slots_and_memory_are_all_taken() {
+    let tight = || {
+        let builder = counting_down().max_calls(2).credits(3);
+        builder.request_memory(10_000).bulk_buffers([(16_384, 1)])
+    };
+    let local = Local::new(tight(), tight());
+    for ballast in [0, 9_000] {
+        let calls = (0..12).map(|_| local.session.call(COUNT_DOWN, &(5, vec![7; ballast])));
+        assert_eq!(local.run(join_all(calls)), vec![Ok(6); 12]);
+    }
+}
+
+fn calls_nested_without_end_fail_with_the_reason() {
+    let local = Local::new(counting_down(), counting_down());
+    let nested = |depth| local.session.call(COUNT_DOWN, &(depth, vec![]));
+    assert_eq!(local.run(nested(32).timeout(PATIENCE)), Ok(33));
+    assert_mentions(local.run(nested(33)).unwrap_err(), "nested more than 32");
+}
+
+fn a_panic_in_any_kind_of_handler_fails_one_call_and_all_is_counted() {
+    const LATER: Method = Method::new("later");
+    let panicking = server()
+        .serve_sync(TEST, |_| -> Payload { panic!("as the test asked") })
+        .serve_later(LATER, |_, _responder| panic!("as the test asked"));
+    let local = Local::new(panicking, client());
+    assert_eq!(local.call(TEST, ()), Err(CallError::Panicked));
+    assert_eq!(local.call(LATER, ()), Err(CallError::Panicked));
+    assert!(poll_once(&mut local.session.call(HANG, ())).is_pending());
+    let expired = local.run(
+        local
+            .session
+            .call(HANG, ())
+            .timeout(Duration::from_millis(50)),
+    );
+    assert!(expired.is_err());
+    assert_eq!(local.call(ECHO, vec![0; 9_000]).unwrap().len(), 9_000);
+
+    let (caller, served) = (local.client.statistics(), local.server.statistics());
+    assert_eq!((caller.calls_started, caller.calls_failed), (5, 3));
+    assert_eq!((caller.calls_timed_out, caller.calls_cancelled), (1, 1));
+    assert_eq!((served.requests_received, served.handlers_panicked), (5, 2));
+    assert_eq!((served.bytes_read, served.bytes_written), (9_000, 9_000));
+    assert_eq!((served.sessions, served.sessions_opened), (1, 1));
+    assert!((1..=caller.messages_sent).contains(&served.messages_received));
+}
+
+roles!(TESTS:
+    kept_calls_are_answered_in_any_order_and_a_dropped_one_fails,
+    a_kept_call_sees_its_cancellation_and_its_late_reply_reaches_nobody,
+    the_deadline_reaches_the_handler_and_the_calls_made_within_it,
+    the_server_drops_an_expired_handler_with_no_word_from_the_caller,
+    a_deadline_that_has_passed_sends_nothing,
+    nested_calls_finish_when_slots_and_memory_are_all_taken,
+    calls_nested_without_end_fail_with_the_reason,
+    a_panic_in_any_kind_of_handler_fails_one_call_and_all_is_counted,
+);

@@ -1,0 +1,126 @@
+//! Many sessions, and what each costs the others.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use rdma_kit::rpc::{Endpoint, Method, Session};
+use rdma_kit::{Device, ProtectionDomain, registered_bytes};
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use super::{ECHO, Local, client, poll_once, run, run_until, server};
+use crate::support::harness::skip;
+use crate::support::{LOOPBACK, MIB, pattern};
+
+/// These tests are about numbers that an emulated guest would take minutes to reach.
+fn soft_domain(profile: &str) -> ProtectionDomain {
+    let device = rdma_kit::soft::with_profile(profile, || Device::open("soft0"));
+    ProtectionDomain::new(&device.unwrap()).unwrap()
+}
+
+/// Each end of a session on `soft0` holds three.
+fn allow_descriptors(needed: u64) {
+    let mut limit = getrlimit(Resource::Nofile);
+    if limit.maximum.is_some_and(|most| most < needed) {
+        skip("the limit on open files is too low");
+    }
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).unwrap();
+}
+
+fn connect_all(server: &Endpoint, client: &Endpoint, count: usize) -> Vec<Session> {
+    let connects = (0..count).map(|_| client.connect(server.local_address().unwrap()));
+    let sessions = run(&[server, client], join_all(connects));
+    sessions.into_iter().map(Result::unwrap).collect()
+}
+
+fn a_server_holds_a_thousand_sessions_of_at_most_four_messages_each() {
+    allow_descriptors(7_000);
+    // The default size makes 16 KiB a session, which the usual locked-memory limit does not allow.
+    let roomy = getrlimit(Resource::Memlock)
+        .current
+        .is_none_or(|limit| limit >= 64 * MIB as u64);
+    let (size, per_session) = if roomy || rustix::process::geteuid().is_root() {
+        (4_352, 16 << 10)
+    } else {
+        (544, 2 << 10)
+    };
+    let [server, client] = [server(), client()].map(|builder| {
+        let builder = builder.domain(&soft_domain("default"));
+        builder.max_sessions(1_000).message_size(size)
+    });
+    let (server, client) = (server.listen(LOOPBACK).unwrap(), client.build().unwrap());
+    let sessions: Vec<_> = (0..10)
+        .flat_map(|_| connect_all(&server, &client, 100))
+        .collect();
+    assert_eq!(server.statistics().sessions, 1_000);
+    let calls =
+        (sessions.iter().zip(0..)).map(|(session, seed)| session.call(ECHO, pattern(seed, 32)));
+    let replies = run(&[&server, &client], join_all(calls));
+    assert!(
+        (replies.into_iter().zip(0..)).all(|(reply, seed)| reply.unwrap()[..] == pattern(seed, 32))
+    );
+    assert!(
+        registered_bytes() <= 2 * 1_000 * per_session,
+        "{}",
+        registered_bytes()
+    );
+
+    drop(sessions);
+    run_until(&[&server, &client], || server.statistics().sessions == 0);
+    assert_eq!(server.statistics().receive_buffers, 0);
+}
+
+fn on_a_device_with_small_queues_sessions_work_or_are_refused_with_the_reason() {
+    allow_descriptors(3_000);
+    let server = server().domain(&soft_domain("small")).max_sessions(2_000);
+    let client = client().domain(&soft_domain("default")).max_sessions(2_000);
+    let server = server.message_size(256).listen(LOOPBACK).unwrap();
+    let client = client.message_size(256).build().unwrap();
+    let both = [&server, &client];
+    let mut sessions = Vec::new();
+    let refusal = (0..2_000).find_map(|_| {
+        let connected = run(&both, client.connect(server.local_address().unwrap()));
+        connected.map(|session| sessions.push(session)).err()
+    });
+    crate::support::assert_mentions(refusal.unwrap(), "completion queue");
+    assert!(sessions.len() >= 100, "{}", sessions.len());
+    let calls = sessions.iter().map(|session| session.call(ECHO, ()));
+    assert!(run(&both, join_all(calls)).iter().all(Result::is_ok));
+}
+
+fn a_busy_session_gets_more_receives_and_gives_them_back_when_idle() {
+    let local = Local::new(server().peer_timeout(Duration::from_secs(2)), client());
+    let buffers = || [&local.server, &local.client].map(|side| side.statistics().receive_buffers);
+    assert_eq!(buffers(), [3, 3]);
+    (0..100).for_each(|_| local.assert_echoes());
+    assert_eq!(buffers(), [16, 16]);
+    local.run_until(|| buffers() == [3, 3]);
+    local.assert_echoes();
+}
+
+fn a_session_with_thousands_of_calls_waiting_holds_up_no_other() {
+    const LOG: Method = Method::new("log");
+    let order = Rc::new(RefCell::new(Vec::new()));
+    let log = order.clone();
+    let logging = server().serve_sync(LOG, move |request| {
+        log.borrow_mut().push(request[0]);
+        Ok(())
+    });
+    let local = Local::new(logging, client());
+    let modest = local.connect(&local.client);
+    let mut flood: Vec<_> = (0..5_000).map(|_| local.session.call(LOG, [0])).collect();
+    assert!(flood.iter_mut().all(|call| poll_once(call).is_pending()));
+    local.run(modest.call(LOG, [1])).unwrap();
+    assert!(flood.into_iter().all(|call| local.run(call).is_ok()));
+    let place = order.borrow().iter().position(|&who| who == 1).unwrap();
+    assert!(place < 1_000, "it was served after {place} others");
+}
+
+roles!(TESTS:
+    a_server_holds_a_thousand_sessions_of_at_most_four_messages_each,
+    on_a_device_with_small_queues_sessions_work_or_are_refused_with_the_reason,
+    a_busy_session_gets_more_receives_and_gives_them_back_when_idle,
+    a_session_with_thousands_of_calls_waiting_holds_up_no_other,
+);
