@@ -1,19 +1,19 @@
 //! What the two processes say to each other.
 
 use rdma_kit::rpc::Method;
+use serde::{Deserialize, Serialize};
 
-/// An 8-byte file offset, then the bytes that belong there.
-pub const WRITE: Method = Method::new("file.write");
+/// A file offset, with the bytes that belong there as its bulk.
+pub const WRITE: Method<u64, ()> = Method::new("file.write");
 /// The sender's [`Digest`]. The receiver keeps the file only if its own is the same.
-pub const COMMIT: Method = Method::new("file.commit");
+pub const COMMIT: Method<Digest, ()> = Method::new("file.commit");
 
-pub const OFFSET_BYTES: usize = size_of::<u64>();
-pub const REQUEST_BYTES: usize = OFFSET_BYTES + (512 << 10);
+pub const CHUNK_BYTES: usize = 512 << 10;
 /// Also each side's number of buffers: a call's buffer is back in its pool when the call returns.
 pub const CALLS_IN_FLIGHT: usize = 6;
 
 /// A size and a checksum that do not depend on the order in which chunks arrive.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
     pub size: u64,
     pub checksum: u64,
@@ -32,9 +32,5 @@ impl Digest {
             size: self.size + other.size,
             checksum: self.checksum.wrapping_add(other.checksum),
         }
-    }
-
-    pub fn to_bytes(self) -> Vec<u8> {
-        [self.size.to_le_bytes(), self.checksum.to_le_bytes()].concat()
     }
 }

@@ -18,7 +18,7 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 
 use crate::destination::{self, Partial};
-use crate::protocol::{CALLS_IN_FLIGHT, COMMIT, Digest, OFFSET_BYTES, REQUEST_BYTES, WRITE};
+use crate::protocol::{CALLS_IN_FLIGHT, CHUNK_BYTES, COMMIT, Digest, WRITE};
 
 pub async fn run(source: &Path, destination: &Path) -> Result<()> {
     let cannot_read = || format!("cannot read {}", source.display());
@@ -82,7 +82,7 @@ async fn send(
     progress: &ProgressBar,
 ) -> Result<Digest> {
     let session = &endpoint.connect(address).await?;
-    let pool = &Pool::new(endpoint.domain(), REQUEST_BYTES, CALLS_IN_FLIGHT)?;
+    let pool = &Pool::new(endpoint.domain(), CHUNK_BYTES, CALLS_IN_FLIGHT)?;
 
     let chunks = stream::try_unfold((file, 0), async |(mut file, offset)| {
         let mut buffer = pool.try_take()?;
@@ -90,12 +90,14 @@ async fn send(
             read_chunk(&mut file, offset, &mut buffer).map(|digest| (file, buffer, digest))
         });
         let (file, buffer, digest) = reading.await?.context("reading failed")?;
-        anyhow::Ok((digest.size > 0).then_some(((buffer, digest), (file, offset + digest.size))))
+        let next = (file, offset + digest.size);
+        anyhow::Ok((digest.size > 0).then_some(((offset, buffer, digest), next)))
     });
     let digest = chunks
-        .map_ok(async |(buffer, digest)| {
+        .map_ok(async |(offset, buffer, digest)| {
             session
-                .call(WRITE, buffer)
+                .call(WRITE, &offset)
+                .bulk(buffer)
                 .await
                 .context("the receiver did not take the data")?;
             progress.inc(digest.size);
@@ -108,7 +110,7 @@ async fn send(
         .await?;
 
     session
-        .call(COMMIT, digest.to_bytes())
+        .call(COMMIT, &digest)
         .await
         .context("the receiver did not keep the file")?;
     Ok(digest)
@@ -116,11 +118,10 @@ async fn send(
 
 /// Reads straight into registered memory. At the end of the file the digest's size is 0.
 fn read_chunk(file: &mut File, offset: u64, buffer: &mut Buffer) -> io::Result<Digest> {
-    buffer.extend_from_slice(&offset.to_le_bytes())?;
     buffer.set_len(buffer.capacity())?;
-    let read = file.read(&mut buffer[OFFSET_BYTES..])?;
-    buffer.set_len(OFFSET_BYTES + read)?;
-    Ok(Digest::of_chunk(offset, &buffer[OFFSET_BYTES..]))
+    let read = file.read(buffer)?;
+    buffer.set_len(read)?;
+    Ok(Digest::of_chunk(offset, buffer))
 }
 
 fn start_receiver(partial: &Partial, destination: &Path, mode: u32) -> Result<Child> {

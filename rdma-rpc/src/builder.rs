@@ -6,10 +6,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rdma_core::{Device, Error, ProtectionDomain, QueuePair, QueuePairBuilder, Result};
+use rdma_mempool::Allocator;
 
 use crate::agenda::Agenda;
 use crate::endpoint::Timing;
-use crate::engine::{AcceptHook, Door, Engine, Settings};
+use crate::engine::{AcceptHook, BulkSource, Door, Engine, Settings};
 use crate::handlers::{Handler, Handlers};
 use crate::protocol::{Hello, Introduction};
 use crate::{
@@ -43,7 +44,7 @@ impl Default for EndpointBuilder {
                 max_sessions: 256,
                 request_memory: 64 << 20,
                 receive_memory: 1 << 20,
-                bulk_buffers: vec![(64 << 10, 16), (1 << 20, 4)],
+                bulk: BulkSource::Default,
                 queue_pair: QueuePair::builder(),
             },
             timing: Timing {
@@ -155,13 +156,21 @@ impl EndpointBuilder {
         self
     }
 
-    /// The pools for large payloads, as `(buffer size, buffers)`. By default there are 16 buffers
-    /// of 64 KiB and 4 of 1 MiB, registered when first needed.
+    /// The budget of the memory in which large payloads arrive, and into which they are copied
+    /// unless they are registered buffers already. A payload above it is refused.
     ///
-    /// A payload that finds no buffer gets memory registered for it alone, which is slow.
-    pub fn bulk_buffers(mut self, pools: impl IntoIterator<Item = (usize, usize)>) -> Self {
-        self.settings.bulk_buffers = pools.into_iter().collect();
+    /// By default it is that of [`Allocator::new`], and a payload above it gets memory registered
+    /// for it alone, which is slow.
+    pub fn bulk_memory(mut self, bytes: usize) -> Self {
+        self.settings.bulk = BulkSource::Budget(bytes);
         self
+    }
+
+    /// Like [`bulk_memory`](Self::bulk_memory), with an allocator that others may share. It sets
+    /// the [domain](Self::domain) too.
+    pub fn allocator(mut self, allocator: &Allocator) -> Self {
+        self.settings.bulk = BulkSource::Allocator(allocator.clone());
+        self.domain(allocator.domain())
     }
 
     /// The bytes of large requests that handlers may hold at once; 64 MiB by default. Further

@@ -58,8 +58,8 @@ impl Payload {
         }
     }
 
-    /// The registered buffer that holds the bytes, if one does. A large payload arrives in one, and
-    /// so does a payload that was given one to land in.
+    /// The registered buffer that holds the bytes, if one does. A payload that was given one to
+    /// land in has it, and so do most large ones.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
         match self.0 {
             Storage::Registered(buffer) => Ok(buffer),

@@ -84,9 +84,17 @@ impl Grants {
             }
             Err(error) => error,
         };
+        if !is_crowded_out(&error) {
+            return Some(Err(error));
+        }
         // A grant may lock memory, or hold a buffer that does, and the others end without this one.
-        let may_pass = bulk.grants.get() > 0 || bulk.will_unlock_memory();
-        (!(may_pass && is_crowded_out(&error))).then_some(Err(error))
+        if bulk.grants.get() > 0 || bulk.will_unlock_memory() {
+            None
+        } else if bulk.unlock_idle_memory() {
+            self.grant(queue_pair, bulk, wanted)
+        } else {
+            Some(Err(error))
+        }
     }
 
     fn revoke(

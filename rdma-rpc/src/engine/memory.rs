@@ -1,6 +1,6 @@
 //! Registered memory for large payloads, handed out so that no transfer can starve.
 //!
-//! The pools may be emptied by transfers that wait on the peer, or by payloads that the
+//! The allocator may be emptied by transfers that wait on the peer, or by payloads that the
 //! application keeps. So each role may always have one transfer in flight, in a buffer registered
 //! for it alone. No role's transfer waits for another of the same role, so each keeps moving.
 //!
@@ -11,9 +11,8 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use rdma_core::{Buffer, Error, ProtectionDomain, Result};
-use rdma_mempool::Pool;
+use rdma_mempool::Allocator;
 
-use super::Settings;
 use crate::Payload;
 use crate::protocol::{Charge, Depth, Loan, MAX_DEPTH};
 
@@ -40,14 +39,22 @@ impl Role {
     }
 }
 
+/// Where the user wants large payloads to live.
+#[derive(Clone, Debug)]
+pub(crate) enum BulkSource {
+    Default,
+    Budget(usize),
+    Allocator(Allocator),
+}
+
 /// Whether `error` could pass once other memory is unlocked.
 pub(super) fn is_crowded_out(error: &Error) -> bool {
     matches!(error, Error::LockedMemory { requested, limit, .. } if requested <= limit)
 }
 
-/// A buffer outside the pools is not handed on, so that pinned memory stays bounded.
+/// A buffer outside the allocator is not handed on, so that pinned memory stays bounded.
 pub(super) fn deliver(buffer: Buffer, loan: Option<Loan>) -> Payload {
-    if loan.is_none_or(|loan| loan.pooled) {
+    if loan.is_none_or(|loan| loan.can_be_kept) {
         buffer.into()
     } else {
         buffer[..].into()
@@ -55,10 +62,10 @@ pub(super) fn deliver(buffer: Buffer, loan: Option<Loan>) -> Payload {
 }
 
 pub(super) struct BulkMemory {
-    domain: ProtectionDomain,
-    /// By rising buffer size.
-    pools: Vec<Pool>,
-    /// For each role, the transfers in flight in the pools' buffers, and outside them.
+    allocator: Allocator,
+    /// Whether the user chose the budget, so that nothing larger is taken.
+    is_strict: bool,
+    /// For each role, the transfers in flight in the allocator's buffers, and outside them.
     pooled: [Rc<Cell<usize>>; Role::COUNT],
     unpooled: [Rc<Cell<usize>>; Role::COUNT],
     /// The grants of all sessions.
@@ -66,16 +73,21 @@ pub(super) struct BulkMemory {
 }
 
 impl BulkMemory {
-    pub(super) fn new(domain: &ProtectionDomain, settings: &Settings) -> Result<Self> {
-        let pools = settings
-            .bulk_buffers
-            .iter()
-            .map(|&(size, count)| Pool::new(domain, size, count).map_err(pool_error));
-        let mut pools = pools.collect::<Result<Vec<_>>>()?;
-        pools.sort_by_key(Pool::buffer_size);
+    pub(super) fn new(domain: &ProtectionDomain, source: &BulkSource) -> Result<Self> {
+        let allocator = match source {
+            BulkSource::Default => Allocator::new(domain),
+            BulkSource::Budget(bytes) => Allocator::builder(domain).budget(*bytes).build(),
+            BulkSource::Allocator(allocator) => Ok(allocator.clone()),
+        };
+        let allocator = allocator.map_err(pool_error)?;
+        if allocator.domain() != domain {
+            return Err(Error::InvalidInput(
+                "the allocator is not of the endpoint's domain".into(),
+            ));
+        }
         Ok(Self {
-            domain: domain.clone(),
-            pools,
+            allocator,
+            is_strict: !matches!(source, BulkSource::Default),
             pooled: std::array::from_fn(|_| Rc::default()),
             unpooled: std::array::from_fn(|_| Rc::default()),
             grants: Rc::default(),
@@ -84,35 +96,46 @@ impl BulkMemory {
 
     /// An empty buffer for `length` bytes, or `None` until another transfer has ended.
     pub(super) fn lend(&self, role: Role, length: usize) -> Option<Result<(Buffer, Loan)>> {
-        let loan = |pooled| {
-            let in_flight = if pooled { &self.pooled } else { &self.unpooled };
-            Loan {
-                _in_flight: Charge::new(&in_flight[role.index()], 1),
-                pooled,
-            }
+        let (pooled, unpooled) = (&self.pooled[role.index()], &self.unpooled[role.index()]);
+        let loan = |in_flight, can_be_kept| Loan {
+            _in_flight: Charge::new(in_flight, 1),
+            can_be_kept,
         };
-        let fitting = &self.pools[self
-            .pools
-            .partition_point(|pool| pool.buffer_size() < length)..];
-        if let Some(buffer) = fitting.iter().find_map(|pool| pool.try_take().ok()) {
-            return Some(Ok((buffer, loan(true))));
+        // Keeping more would leave no locked memory for the next payload of its size.
+        let can_be_kept = self.is_strict || length <= self.allocator.budget() / 4;
+        match self.allocator.try_allocate(length) {
+            Ok(buffer) => return Some(Ok((buffer, loan(pooled, can_be_kept)))),
+            Err(error @ rdma_mempool::Error::TooLarge { .. }) if self.is_strict => {
+                return Some(Err(pool_error(error)));
+            }
+            // What can never fit gains nothing by waiting for pooled transfers, which may not pause.
+            Err(rdma_mempool::Error::TooLarge { .. }) => {}
+            Err(_) if pooled.get() > 0 => return None,
+            Err(_) => {}
         }
-        // What fits no pool gains nothing by waiting for pooled transfers, which may never pause.
-        let awaits_pool = !fitting.is_empty() && self.pooled[role.index()].get() > 0;
-        if awaits_pool || self.unpooled[role.index()].get() > 0 {
+        if unpooled.get() > 0 {
             return None;
         }
-        match Buffer::allocate(&self.domain, length) {
+        match Buffer::allocate(self.allocator.domain(), length) {
             Err(error) if is_crowded_out(&error) && self.will_unlock_memory() => None,
-            allocated => Some(allocated.map(|buffer| (buffer, loan(false)))),
+            Err(error) if is_crowded_out(&error) && self.unlock_idle_memory() => {
+                self.lend(role, length)
+            }
+            allocated => Some(allocated.map(|buffer| (buffer, loan(unpooled, false)))),
         }
     }
 
-    /// Whether a read or write of ours is in flight in memory that is registered for it alone.
+    /// Whether a read or write of ours is in flight in memory that can be unlocked afterwards.
     pub(super) fn will_unlock_memory(&self) -> bool {
         [Role::IncomingRequest, Role::OutgoingReply]
+            .map(Role::index)
             .into_iter()
-            .any(|role| self.unpooled[role.index()].get() > 0)
+            .any(|role| self.pooled[role].get() + self.unpooled[role].get() > 0)
+    }
+
+    /// Tells whether there was any.
+    pub(super) fn unlock_idle_memory(&self) -> bool {
+        self.allocator.trim() > 0
     }
 
     /// Takes `payload` as a registered buffer, copying it only if it is not one. Unless that
@@ -122,11 +145,9 @@ impl BulkMemory {
         role: Role,
         payload: &mut Payload,
     ) -> Option<Result<(Buffer, Option<Loan>)>> {
-        if payload.is_registered_in(&self.domain) {
-            return std::mem::take(payload)
-                .into_buffer()
-                .ok()
-                .map(|buffer| Ok((buffer, None)));
+        if payload.is_registered_in(self.allocator.domain()) {
+            let buffer = std::mem::take(payload).into_buffer().ok()?;
+            return Some(Ok((buffer, None)));
         }
         Some(
             self.lend(role, payload.len())?
@@ -141,6 +162,6 @@ impl BulkMemory {
 pub(super) fn pool_error(error: rdma_mempool::Error) -> Error {
     match error {
         rdma_mempool::Error::Core(error) => error,
-        other => Error::io("take a message buffer", other),
+        other => Error::io("take a buffer", other),
     }
 }

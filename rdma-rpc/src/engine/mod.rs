@@ -33,6 +33,7 @@ pub(crate) use accepting::{AcceptHook, Door};
 use channel::Channel;
 use events::Events;
 use memory::BulkMemory;
+pub(crate) use memory::BulkSource;
 use receives::Receives;
 use sizing::Sizes;
 use timers::Timers;
@@ -54,7 +55,7 @@ pub(crate) struct Settings {
     pub(crate) max_sessions: usize,
     pub(crate) request_memory: usize,
     pub(crate) receive_memory: usize,
-    pub(crate) bulk_buffers: Vec<(usize, usize)>,
+    pub(crate) bulk: BulkSource,
     pub(crate) queue_pair: QueuePairBuilder,
 }
 
@@ -112,7 +113,7 @@ impl Engine {
             receives: Receives::new(domain, &mut completions, messages.clone(), &sizes)?,
             resources: Resources {
                 send_buffers: SendBuffers::new(messages),
-                bulk: BulkMemory::new(domain, &settings)?,
+                bulk: BulkMemory::new(domain, &settings.bulk)?,
                 admission: Admission::new(settings.request_memory, settings.hello.max_payload),
                 woken: Vec::new(),
             },

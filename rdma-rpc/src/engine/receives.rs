@@ -14,6 +14,10 @@ use super::sizing::Sizes;
 use super::{Engine, find};
 use crate::protocol::IDLE_CREDITS;
 
+/// The pool serves sends too.
+const SENDS_IN_FLIGHT: usize = 4;
+const MIN_GROWTH: usize = 8;
+
 /// The accounts of one receive queue. A buffer counts as posted until it is replaced.
 #[derive(Default)]
 pub(super) struct Stock {
@@ -90,6 +94,11 @@ impl Receives {
     }
 
     fn promise(&mut self, queue_pair: &mut QueuePair, own: &mut Stock, buffers: u32) -> Result<()> {
+        // Left to itself the pool grows by half, which idle sessions would pin for nothing.
+        let needed = self.promised + buffers as usize + SENDS_IN_FLIGHT;
+        if self.pool.registered_buffers() < needed {
+            let _settles_for_less = self.pool.reserve(needed + (needed / 8).max(MIN_GROWTH));
+        }
         let take = || self.pool.try_take().map_err(pool_error);
         if let Some((queue, stock)) = &mut self.shared {
             while stock.posted < stock.promised + buffers {

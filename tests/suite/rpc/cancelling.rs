@@ -105,8 +105,8 @@ fn a_late_reply_from_a_frozen_process_never_reaches_the_next_call() {
 
 fn a_large_call_dropped_after_any_number_of_turns_harms_no_other_and_leaks_nothing() {
     let local = Local::new(
-        server().bulk_buffers([(20_000, 1)]),
-        client().max_calls(2).bulk_buffers([(20_000, 1)]),
+        server().bulk_memory(24_576),
+        client().max_calls(2).bulk_memory(24_576),
     );
     let pool = Pool::new(local.client.domain(), 20_000, 1).unwrap();
     let mut finished = 0;

@@ -130,7 +130,7 @@ fn a_deadline_that_has_passed_sends_nothing() {
 fn nested_calls_finish_when_slots_and_memory_are_all_taken() {
     let tight = || {
         let builder = counting_down().max_calls(2).credits(3);
-        builder.request_memory(10_000).bulk_buffers([(16_384, 1)])
+        builder.request_memory(10_000).bulk_memory(16_384)
     };
     let local = Local::new(tight(), tight());
     for ballast in [0, 9_000] {

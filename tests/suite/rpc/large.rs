@@ -4,9 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use futures_util::future::{join, join_all};
-use rdma_kit::mempool::Pool;
+use memmap2::MmapMut;
+use rdma_kit::mempool::{Allocator, Pool};
 use rdma_kit::rpc::{CallError, Cause, Method};
 use rdma_kit::{Device, ProtectionDomain, QueuePair, registered_bytes};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{ECHO, Local, MAKE, client, poll_once, remote, run, server, strict};
 use crate::support::{
@@ -73,7 +75,7 @@ fn transfers_finish_in_both_directions_while_the_application_keeps_every_buffer(
     let hoarder = || {
         let kept = RefCell::new(Vec::new());
         client()
-            .bulk_buffers([(8_192, 2)])
+            .bulk_memory(16_384)
             .serve(TEST, async move |request| {
                 let reply = request.to_vec();
                 kept.borrow_mut().push(request);
@@ -146,6 +148,17 @@ fn a_payload_above_the_receivers_limit_is_refused_and_never_cut() {
     );
 }
 
+fn a_payload_above_a_chosen_budget_is_refused_by_whichever_side_needs_the_memory() {
+    let local = Local::new(server().bulk_memory(16_384), client().bulk_memory(32_768));
+    assert_eq!(local.call(ECHO, vec![0; 16_384]).unwrap().len(), 16_384);
+    let refused = local.call(ECHO, vec![0; 16_385]).unwrap_err();
+    assert!(matches!(&refused, CallError::Refused(reason) if reason.contains("budget of 16384")));
+    let unsent = local.call(ECHO, vec![0; 32_769]).unwrap_err();
+    assert!(matches!(unsent, CallError::NotSent(Cause::Memory(_))));
+    assert_mentions(unsent, "budget of 32768");
+    local.assert_echoes();
+}
+
 fn a_payload_above_the_locked_memory_limit_fails_alone() {
     limit_locked_memory(2 * MIB);
     let local = Local::new(server(), client());
@@ -216,21 +229,20 @@ fn calls_that_each_fit_the_usual_locked_memory_limit_also_succeed_together() {
 fn a_server_with_room_for_one_transfer_reads_and_writes_in_turn() {
     const LEN: usize = MIB / 4;
     limit_locked_memory(8 * MIB);
+    let [emptied, own] = [LEN, 4 * LEN].map(|bytes| {
+        let builder = Allocator::builder(&domain());
+        builder.build_in(MmapMut::map_anon(bytes).unwrap()).unwrap()
+    });
+    let _held = emptied.try_allocate(LEN).unwrap();
     let local = Local::new(
-        server().bulk_buffers([]),
-        client()
-            .bulk_buffers([(LEN, 4)])
-            .queue_pair(strict(with_windows())),
+        server().allocator(&emptied),
+        client().allocator(&own).queue_pair(strict(with_windows())),
     );
     // Both ends share this process's limit, so the client registers all of its memory first.
     let pool = Pool::new(local.client.domain(), LEN, 4).unwrap();
     pool.reserve(4).unwrap();
-    let all_registered = registered_bytes() + 4 * LEN;
-    local.run(join_all(
-        (0..4).map(|_| local.session.call(MAKE, LEN.to_le_bytes())),
-    ));
-    local.run_until(|| registered_bytes() == all_registered);
-    limit_locked_memory(all_registered + LEN + LEN / 2);
+    (0..50).for_each(|_| local.assert_echoes());
+    limit_locked_memory(registered_bytes() + LEN + LEN / 2);
     let echo = async |byte| {
         let mut request = pool.try_take().unwrap();
         request.resize(LEN, byte).unwrap();
@@ -240,8 +252,14 @@ fn a_server_with_room_for_one_transfer_reads_and_writes_in_turn() {
     local.run(join_all((0..4).map(echo)));
 }
 
-fn a_payload_larger_than_every_pool_does_not_wait_for_pooled_transfers() {
-    let local = Local::new(server(), client().bulk_buffers([(20_000, 2)]));
+fn a_payload_above_the_default_budget_does_not_wait_for_pooled_transfers() {
+    // The default budget is half of the limit at the time.
+    let usual = getrlimit(Resource::Memlock);
+    let current = Some(48 << 10);
+    setrlimit(Resource::Memlock, Rlimit { current, ..usual }).unwrap();
+    let client = client().build().unwrap();
+    setrlimit(Resource::Memlock, usual).unwrap();
+    let local = Local::joining(server().listen(LOOPBACK).unwrap(), client);
     let paused = server().listen(LOOPBACK).unwrap();
     let connecting = local.client.connect(paused.local_address().unwrap());
     let other = run(&[&local.client, &paused], connecting).unwrap();
@@ -254,11 +272,8 @@ fn a_payload_larger_than_every_pool_does_not_wait_for_pooled_transfers() {
 
 fn payloads_above_the_devices_message_limit_move_in_pieces() {
     let open = || rdma_kit::soft::with_profile("small", || Device::open("soft0")).unwrap();
-    let [serving, calling] = [server(), client()].map(|builder| {
-        builder
-            .bulk_buffers([])
-            .domain(&ProtectionDomain::new(&open()).unwrap())
-    });
+    let [serving, calling] = [server(), client()]
+        .map(|builder| builder.domain(&ProtectionDomain::new(&open()).unwrap()));
     let limit = open().port().unwrap().max_message_size as usize;
     let local = Local::new(serving, calling);
     for len in [limit - 1, limit, limit + 1, 2 * limit + 5] {
@@ -278,10 +293,11 @@ roles!(TESTS:
     transfers_finish_in_both_directions_while_the_application_keeps_every_buffer,
     the_server_admits_only_as_many_requests_as_its_memory_allows,
     a_payload_above_the_receivers_limit_is_refused_and_never_cut,
+    a_payload_above_a_chosen_budget_is_refused_by_whichever_side_needs_the_memory,
     a_payload_above_the_locked_memory_limit_fails_alone,
     a_server_that_cannot_register_a_request_refuses_it,
     grants_that_each_lock_memory_take_turns_under_the_limit,
     calls_that_each_fit_the_usual_locked_memory_limit_also_succeed_together,
     a_server_with_room_for_one_transfer_reads_and_writes_in_turn,
-    a_payload_larger_than_every_pool_does_not_wait_for_pooled_transfers,
+    a_payload_above_the_default_budget_does_not_wait_for_pooled_transfers,
 );

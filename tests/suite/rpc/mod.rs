@@ -97,7 +97,10 @@ pub struct Local {
 
 impl Local {
     pub fn new(server: EndpointBuilder, client: EndpointBuilder) -> Self {
-        let (server, client) = (server.listen(LOOPBACK).unwrap(), client.build().unwrap());
+        Self::joining(server.listen(LOOPBACK).unwrap(), client.build().unwrap())
+    }
+
+    pub fn joining(server: Endpoint, client: Endpoint) -> Self {
         let session = run(
             &[&server, &client],
             client.connect(server.local_address().unwrap()),

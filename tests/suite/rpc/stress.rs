@@ -17,7 +17,7 @@ const LARGEST: usize = 6_000;
 
 fn relaying() -> EndpointBuilder {
     let tight = client().credits(3).max_calls(3).message_size(256);
-    let tight = tight.bulk_buffers([(LARGEST, 1)]).request_memory(LARGEST);
+    let tight = tight.bulk_memory(8_192).request_memory(LARGEST);
     tight.serve(RELAY, async |request| {
         let Some(hops) = *request else {
             request.session().close();
