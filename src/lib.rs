@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+#[cfg(any(feature = "tokio", feature = "async-io"))]
+pub use rdma_async as net;
 #[cfg(feature = "async-io")]
 pub use rdma_async::async_io;
 #[cfg(feature = "tokio")]

@@ -22,7 +22,7 @@ pub async fn drive(target: impl Drive) -> Error {
     driver::drive::<AsyncIo>(target).await
 }
 
-struct AsyncIo {
+pub(crate) struct AsyncIo {
     descriptor: Async<OwnedFd>,
     timer: Timer,
     deadline: Option<Instant>,

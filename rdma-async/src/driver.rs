@@ -17,40 +17,71 @@ const IDLE_TURN_COST: u32 = 1;
 const BUSY_TURN_COST: u32 = 4;
 
 /// A runtime's way to sleep on a descriptor and a timer.
-pub(crate) trait Reactor: Sized {
-    fn register(descriptor: OwnedFd) -> io::Result<Self>;
+pub(crate) trait Reactor: Send + Sync {
+    fn register(descriptor: OwnedFd) -> io::Result<Self>
+    where
+        Self: Sized;
 
     /// Ready if the descriptor may have become readable since this was last ready.
     fn poll_readable(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>>;
 
     fn poll_deadline(&mut self, context: &mut Context<'_>, deadline: Instant) -> Poll<()>;
+
+    fn poll_either(
+        &mut self,
+        context: &mut Context<'_>,
+        deadline: Option<Instant>,
+    ) -> Poll<io::Result<()>> {
+        match (self.poll_readable(context), deadline) {
+            (Poll::Pending, Some(deadline)) => self.poll_deadline(context, deadline).map(Ok),
+            (readable, _) => readable,
+        }
+    }
+}
+
+pub(crate) async fn drive<R: Reactor>(target: impl Drive) -> Error {
+    match register::<R>(&target) {
+        Ok(mut reactor) => {
+            let Err(error) = drive_until(&mut reactor, target, pending::<Infallible>()).await;
+            error
+        }
+        Err(error) => error,
+    }
 }
 
 /// Work can only have woken other tasks, so this yields to them after each turn that had some.
-pub(crate) async fn drive<R: Reactor>(target: impl Drive) -> Error {
-    let Err(error) = run::<R, _>(target, pending::<Infallible>(), BUDGET).await;
-    error
+pub(crate) async fn drive_until<F: Future>(
+    reactor: &mut (impl Reactor + ?Sized),
+    target: impl Drive,
+    end: F,
+) -> Result<F::Output> {
+    run(reactor, target, end, BUDGET).await
 }
 
 pub(crate) async fn run_until<R: Reactor, F: Future>(
     target: impl Drive,
     future: F,
 ) -> Result<F::Output> {
-    run::<R, F>(target, future, BUSY_TURN_COST).await
+    let mut reactor = register::<R>(&target)?;
+    run(&mut reactor, target, future, BUSY_TURN_COST).await
 }
 
-async fn run<R: Reactor, F: Future>(
+fn register<R: Reactor>(target: &impl Drive) -> Result<R> {
+    // A copy, because a reactor takes each descriptor once, and may outlive the target.
+    let descriptor = target.descriptor().try_clone_to_owned();
+    descriptor.and_then(R::register).map_err(failure)
+}
+
+fn failure(cause: io::Error) -> Error {
+    Error::io("wait in the runtime's reactor", cause)
+}
+
+async fn run<F: Future>(
+    reactor: &mut (impl Reactor + ?Sized),
     target: impl Drive,
     future: F,
     busy_turn_cost: u32,
 ) -> Result<F::Output> {
-    let failure = |cause| Error::io("wait in the runtime's reactor", cause);
-    // A copy, because a reactor takes each descriptor once, and may outlive the target.
-    let mut reactor = target
-        .descriptor()
-        .try_clone_to_owned()
-        .and_then(R::register)
-        .map_err(failure)?;
     let mut future = pin!(future);
     let mut pacer = Pacer::default();
     poll_fn(move |context| {
@@ -73,11 +104,9 @@ async fn run<R: Reactor, F: Future>(
             // Readiness is used up before the next turn, so an event after that turn is a new one.
             if let Turn::Sleep(deadline) = turn
                 && reactor
-                    .poll_readable(context)
+                    .poll_either(context, deadline)
                     .map_err(failure)?
                     .is_pending()
-                && deadline
-                    .is_none_or(|deadline| reactor.poll_deadline(context, deadline).is_pending())
             {
                 return Poll::Pending;
             }

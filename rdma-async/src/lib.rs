@@ -1,9 +1,38 @@
-//! Runs anything that implements [`Drive`](rdma_core::drive::Drive), such as an RPC endpoint, on
-//! an async runtime.
+//! RDMA that feels like `tokio::net`, on tokio or async-io.
 //!
-//! The features `tokio` and `async-io` each add a module with the same two functions. Both poll
-//! while there is work, spin briefly, and then sleep in the runtime's own reactor. They yield
-//! every few microseconds, so other tasks keep running.
+//! A [`Listener`] accepts [`Connection`]s, which carry messages of any size, reads, writes and
+//! atomics on [`RemoteMemory`], and paged writes. A [`Stream`] is a connection as bytes, [`Stripes`]
+//! spreads a write over several, and a [`Mesh`] connects the ranks of a job. Connections of one
+//! [`Node`] share a device, completion queues and an allocator.
+//!
+//! Every future can be dropped at any point. The features `tokio` and `async-io` choose the
+//! runtimes, and without either the crate is empty.
+//!
+//! ```
+//! use rdma_async::{Connection, Listener};
+//! use rdma_core::Rights;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let listener = Listener::bind("127.0.0.1:0").await?;
+//! let client = Connection::connect(listener.local_address()).await?;
+//! let server = listener.accept().await?;
+//!
+//! client.send(b"hello").await?;
+//! assert_eq!(&server.receive().await?.unwrap()[..], b"hello");
+//!
+//! let remote = client.request_memory(5, Rights::WRITE).await?;
+//! let mut buffer = client.allocator().allocate(5).await?;
+//! buffer.extend_from_slice(b"world")?;
+//! client.write(buffer, &remote).await?;
+//! remote.hand_back()?;
+//! assert_eq!(&server.next_handed_back().await?[..], b"world");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Each runtime also has a module that runs anything that implements
+//! [`Drive`](rdma_core::drive::Drive), such as an RPC endpoint.
 //!
 //! ```
 //! # #[cfg(feature = "tokio")]
@@ -13,9 +42,52 @@
 //! }
 //! ```
 
+#![cfg(any(feature = "tokio", feature = "async-io"))]
+
 #[cfg(feature = "async-io")]
 pub mod async_io;
-#[cfg(any(feature = "tokio", feature = "async-io"))]
+mod connection;
+mod dial;
 mod driver;
+mod engine;
+mod error;
+mod events;
+mod handoff;
+mod join;
+mod listener;
+mod mesh;
+mod message;
+mod node;
+mod offer;
+mod operand;
+mod options;
+mod remote;
+mod runtime;
+mod stream;
+mod stripes;
 #[cfg(feature = "tokio")]
 pub mod tokio;
+mod transfers;
+mod wire;
+
+// `handoff` takes these from its parent, so that loom can check it with its own.
+use std::sync::Mutex;
+/// How often a future polls the device before it yields: a few microseconds' worth.
+const TURNS_PER_POLL: u32 = 64;
+
+pub use connection::Connection;
+pub use dial::Unconnected;
+pub use error::{Error, Failed, Result};
+pub use events::Events;
+pub use listener::Listener;
+pub use mesh::{Mesh, Rendezvous};
+pub use message::Message;
+pub use node::{Node, NodeBuilder};
+pub use offer::Offer;
+pub use operand::Operand;
+pub use options::Options;
+pub use remote::RemoteMemory;
+pub use runtime::Runtime;
+pub use stream::Stream;
+pub use stripes::Stripes;
+pub use transfers::Page;

@@ -32,7 +32,7 @@ pub async fn drive(target: impl Drive) -> Error {
     driver::drive::<Tokio>(target).await
 }
 
-struct Tokio {
+pub(crate) struct Tokio {
     descriptor: AsyncFd<OwnedFd>,
     timer: Pin<Box<Sleep>>,
 }

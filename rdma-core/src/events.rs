@@ -6,6 +6,7 @@ use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use rdma_sys_gen as sys;
@@ -84,6 +85,8 @@ struct Log {
     unread: VecDeque<Event>,
     /// The numbers of queue pairs that have had [`EventKind::LastReceiveTaken`].
     done_receiving: HashSet<u32>,
+    /// Tasks whose descriptor another reader may empty before they see it readable.
+    sleepers: Vec<Waker>,
 }
 
 impl Device {
@@ -91,6 +94,23 @@ impl Device {
     #[doc(alias = "ibv_get_async_event")]
     pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
         wait_for(self.context(), timeout, |log| log.unread.pop_front())
+    }
+
+    /// Takes the oldest event without blocking. If there is none, the next one makes
+    /// [`event_descriptor`](Self::event_descriptor) readable or wakes `waker`.
+    pub fn next_event_or_wake(&self, waker: &Waker) -> Result<Option<Event>> {
+        wait_for(self.context(), Duration::ZERO, |log| {
+            if log.unread.is_empty() && !log.sleepers.iter().any(|known| known.will_wake(waker)) {
+                log.sleepers.push(waker.clone());
+            }
+            log.unread.pop_front()
+        })
+    }
+
+    /// The descriptor to sleep on for events.
+    #[doc(alias = "async_fd")]
+    pub fn event_descriptor(&self) -> BorrowedFd<'_> {
+        descriptor(self.context())
     }
 }
 
@@ -102,16 +122,27 @@ pub(crate) fn wait_for_last_receive(context: &Context, queue_pair: u32, timeout:
     });
 }
 
+fn descriptor(context: &Context) -> BorrowedFd<'_> {
+    // SAFETY: the context owns the descriptor for as long as it is open.
+    unsafe { BorrowedFd::borrow_raw((*context.as_raw()).async_fd) }
+}
+
 fn wait_for<T>(
     context: &Context,
     timeout: Duration,
     mut found: impl FnMut(&mut Log) -> Option<T>,
 ) -> Result<Option<T>> {
-    // SAFETY: the context owns the descriptor for as long as it is open.
-    let descriptor = unsafe { BorrowedFd::borrow_raw((*context.as_raw()).async_fd) };
+    let descriptor = descriptor(context);
     let deadline = wait::deadline_after(timeout);
     loop {
-        let value = found(&mut *read_pending(context, descriptor)?);
+        let mut log = read_pending(context, descriptor)?;
+        let sleepers = match log.unread.is_empty() {
+            true => Vec::new(),
+            false => std::mem::take(&mut log.sleepers),
+        };
+        let value = found(&mut log);
+        drop(log);
+        sleepers.into_iter().for_each(Waker::wake);
         let now = Instant::now();
         if value.is_some() || now >= deadline {
             return Ok(value);

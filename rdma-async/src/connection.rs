@@ -1,0 +1,194 @@
+//! A connection's handle, its messages and its end.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Poll;
+
+use rdma_core::ProtectionDomain;
+use rdma_mempool::Allocator;
+
+use crate::engine::{Agenda, Channel, ChannelKey, Engine, Outgoing, Sending};
+use crate::handoff::{self, Shared, Wait, WaiterKey};
+use crate::{Message, Node, Options, Result};
+
+/// One end of a reliable connection. Clones share it, and any number of tasks may use it at once.
+///
+/// When the last clone is dropped, it [closes](Self::close) in the background. Its
+/// [`RemoteMemory`](crate::RemoteMemory) and [`Offer`](crate::Offer)s count as clones.
+#[derive(Clone)]
+pub struct Connection(Arc<Established>);
+
+struct Established {
+    claim: Claim,
+    peer_address: SocketAddr,
+    peer_token: Vec<u8>,
+}
+
+/// Keeps a channel in its engine.
+pub(crate) struct Claim {
+    pub(crate) node: Node,
+    pub(crate) key: ChannelKey,
+    allocator: Allocator,
+}
+
+impl Claim {
+    pub(crate) fn new(node: &Node, options: &Options) -> Result<Self> {
+        let allocator = if options.has_own_domain {
+            let domain = ProtectionDomain::new(node.device())?;
+            Allocator::builder(&domain)
+                .budget(node.allocator().budget())
+                .build()?
+        } else {
+            node.allocator().clone()
+        };
+        Ok(Self {
+            key: node
+                .shared()
+                .with(|engine| engine.create(options, &allocator))?,
+            node: node.clone(),
+            allocator,
+        })
+    }
+
+    /// For a channel that has been opened.
+    pub(crate) fn establish(self, peer_address: SocketAddr, peer_token: Vec<u8>) -> Connection {
+        Connection(Arc::new(Established {
+            claim: self,
+            peer_address,
+            peer_token,
+        }))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.node.shared().with(|engine| engine.release(self.key));
+    }
+}
+
+impl Connection {
+    /// Connects to a [`Listener`](crate::Listener) at `host:port`, on a new default [`Node`].
+    pub async fn connect(address: impl fmt::Display) -> Result<Self> {
+        Node::new()?.connect(address).await
+    }
+
+    /// Sends one message, waiting while the peer has too much unread.
+    ///
+    /// It ends once the device has all of the bytes; [`close`](Self::close) tells that they have
+    /// arrived. Messages arrive in the order of their futures' first polls. If the future is dropped
+    /// before it ends, the peer receives nothing of the message.
+    pub async fn send(&self, bytes: &[u8]) -> Result<()> {
+        self.transmit(Outgoing::Message(None), bytes).await
+    }
+
+    /// Like [`send`](Self::send), with a value for [`Message::immediate`].
+    pub async fn send_with_immediate(&self, bytes: &[u8], immediate: u32) -> Result<()> {
+        self.transmit(Outgoing::Message(Some(immediate)), bytes)
+            .await
+    }
+
+    /// Takes the next message, or gives `None` once the peer has finished or closed and everything
+    /// is read. Messages that arrived before a failure come before its error.
+    ///
+    /// Dropping the future loses no message.
+    pub async fn receive(&self) -> Result<Option<Message>> {
+        self.until(Channel::poll_message).await
+    }
+
+    /// Tells the peer that no more messages follow. The other direction, reads and plain writes go on.
+    pub async fn finish(&self) -> Result<()> {
+        self.transmit(Outgoing::Finish, &[]).await
+    }
+
+    /// Takes no more work from any clone, and ends the connection once what it has taken is done.
+    ///
+    /// Success means that the peer has every message that was sent, or has closed first.
+    pub async fn close(&self) -> Result<()> {
+        self.with(Channel::close);
+        self.closed().await
+    }
+
+    /// Waits for the end of the connection, and gives the error unless one side closed it.
+    pub async fn closed(&self) -> Result<()> {
+        self.until(Channel::poll_ended).await
+    }
+
+    /// Gives buffers for its reads, writes and offers.
+    pub fn allocator(&self) -> &Allocator {
+        &self.0.claim.allocator
+    }
+
+    /// The protection domain in which memory for it must be registered.
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.allocator().domain()
+    }
+
+    /// The node that it is on.
+    pub fn node(&self) -> &Node {
+        &self.0.claim.node
+    }
+
+    /// The peer's address in the handshake. Without one, its GID as an IP address, and port 0.
+    pub fn peer_address(&self) -> SocketAddr {
+        self.0.peer_address
+    }
+
+    /// The peer's [token](Options::token). In raw mode, rdma_cm pads it with zeros.
+    pub fn peer_token(&self) -> &[u8] {
+        &self.0.peer_token
+    }
+
+    #[inline]
+    pub(crate) fn key(&self) -> ChannelKey {
+        self.0.claim.key
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared<Engine> {
+        self.node().shared()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn with<R>(&self, action: impl FnOnce(&mut Channel, &mut Agenda) -> R) -> R {
+        self.shared().with(|engine| engine.on(self.key(), action))
+    }
+
+    #[inline]
+    pub(crate) async fn until<T>(
+        &self,
+        attempt: impl FnMut(&mut Channel, &mut Agenda, WaiterKey) -> Poll<T>,
+    ) -> T {
+        handoff::wait(self.shared(), Until(self.key(), attempt)).await
+    }
+
+    #[inline]
+    async fn transmit(&self, what: Outgoing, bytes: &[u8]) -> Result<()> {
+        let sending = Sending::new(self.key(), what, bytes);
+        handoff::wait(self.shared(), sending).await.map(drop)
+    }
+}
+
+/// A wait that leaves nothing to undo.
+pub(crate) struct Until<F>(pub(crate) ChannelKey, pub(crate) F);
+
+impl<T, F: FnMut(&mut Channel, &mut Agenda, WaiterKey) -> Poll<T>> Wait<Engine> for Until<F> {
+    type Output = T;
+
+    #[inline]
+    fn attempt(&mut self, engine: &mut Engine, me: WaiterKey) -> Poll<T> {
+        engine.poll_on(self.0, |channel, agenda| (self.1)(channel, agenda, me))
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("device", self.node().device())
+            .field("peer_address", &self.peer_address())
+            .finish()
+    }
+}

@@ -1,0 +1,94 @@
+//! The background task that polls for parked futures, and answers peers while the program is busy.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use rdma_core::drive::Drive;
+
+use super::Engine;
+use crate::driver::drive_until;
+use crate::handoff::{Machine, Shared};
+use crate::{Result, Runtime};
+
+/// Dropping it, as a runtime does when it shuts down, ends every connection.
+pub(crate) struct Driver {
+    shared: Arc<Shared<Engine>>,
+    descriptor: Arc<OwnedFd>,
+    /// How many more turns must look at the sockets: the one before a sleep, and the one after.
+    thorough_turns: Cell<u8>,
+    /// As of the last turn.
+    is_awaited: Cell<bool>,
+    deadline: Cell<Option<Instant>>,
+}
+
+impl Driver {
+    pub(crate) fn spawn(shared: Arc<Shared<Engine>>, runtime: &Runtime) -> Result<()> {
+        let driver = Self {
+            descriptor: shared.with(|engine| engine.sockets.epoll.clone()),
+            shared: shared.clone(),
+            thorough_turns: Cell::new(0),
+            is_awaited: Cell::new(false),
+            deadline: Cell::new(None),
+        };
+        let mut sleeper = runtime.watch(&driver.descriptor)?;
+        runtime.spawn(async move {
+            let end = poll_fn(|_| match shared.with(|engine| engine.is_spent()) {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            });
+            if let Err(error) = drive_until(&mut *sleeper.0, driver, end).await {
+                tracing::error!(%error, "a node's driver has failed");
+            }
+        })
+    }
+}
+
+impl Drive for Driver {
+    fn progress(&self) -> rdma_core::Result<bool> {
+        let thorough = self.thorough_turns.get();
+        self.thorough_turns.set(thorough.saturating_sub(1));
+        Ok(self.shared.with(|engine| {
+            engine.agenda.is_urgent |= thorough > 0;
+            let worked = engine.turn() | engine.is_spent();
+            self.is_awaited.set(engine.waiters().any_is_parked());
+            worked
+        }))
+    }
+
+    fn arm(&self, waker: &Waker) -> rdma_core::Result<()> {
+        self.thorough_turns.set(2);
+        self.shared.with(|engine| {
+            // A timer that is set after this wakes `waker`.
+            let doze = engine.waiters().rest_driver(waker, Instant::now());
+            let deadline = doze.into_iter().chain(engine.agenda.next_timer).min();
+            self.deadline.set(deadline);
+            engine.queues.clear_events()?;
+            doze.map_or_else(|| engine.queues.arm(), |_| Ok(()))
+        })
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        self.deadline.get()
+    }
+
+    fn spin_time(&self) -> Duration {
+        match self.is_awaited.get() {
+            true => self.shared.spin_time,
+            false => Duration::ZERO,
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.shared.with(Engine::shut_down);
+    }
+}

@@ -1,0 +1,207 @@
+//! What arrives: frames are taken apart at once, and messages wait on the heap.
+
+use std::collections::VecDeque;
+use std::task::Poll;
+
+use rdma_core::{Buffer, Completion, Operation};
+
+use super::channel::{Ending, Phase};
+use super::{Agenda, Channel};
+use crate::handoff::{Signal, WaiterKey};
+use crate::wire::{Flow, Frame, Notice, Refund, Violation};
+use crate::{Error, Message, Result};
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    messages: VecDeque<Message>,
+    /// A message that has begun, and its full length.
+    partial: Option<(Message, usize)>,
+    /// In raw mode, a receive buffer for each unread message. Holding them makes the peer wait.
+    withheld: Vec<Buffer>,
+    readers: Signal,
+    peer_has_finished: bool,
+    /// The last barrier that the peer has reached.
+    barrier: u64,
+    /// Set once nothing from the peer can be trusted.
+    pub(super) is_deaf: bool,
+}
+
+impl Inbox {
+    pub(super) fn finish(&mut self, agenda: &mut Agenda) {
+        self.partial = None;
+        self.withheld.clear();
+        self.readers.raise(&mut agenda.waiters);
+    }
+
+    #[inline]
+    fn deliver(&mut self, message: Message, agenda: &mut Agenda) {
+        self.messages.push_back(message);
+        self.readers.raise(&mut agenda.waiters);
+    }
+
+    /// Takes in a frame that carries a message or a piece of one.
+    #[inline]
+    fn assemble(
+        &mut self,
+        flow: &Flow,
+        frame: Frame,
+        payload: &[u8],
+        immediate: Option<u32>,
+    ) -> Result<Option<Message>, Violation> {
+        let (mut message, length) = match (frame, self.partial.take()) {
+            (Frame::Whole, None) => {
+                flow.admit(payload.len() as u64)?;
+                return Ok(Some(Message::sent(payload.into(), immediate)));
+            }
+            (Frame::First(length), None) => {
+                let (length, mut bytes) = (flow.admit(length)?, Vec::new());
+                bytes
+                    .try_reserve_exact(length)
+                    .map_err(|_| "it sent a message that does not fit in memory")?;
+                (Message::sent(bytes, immediate), length)
+            }
+            (Frame::More, Some(partial)) => partial,
+            (Frame::Abort, Some(_)) => return Ok(None),
+            _ => return Err("it sent the pieces of a message out of order"),
+        };
+        if payload.len() > length - message.len() {
+            return Err("it sent a message longer than it announced");
+        }
+        message.bytes.extend_from_slice(payload);
+        if message.len() == length {
+            return Ok(Some(message));
+        }
+        self.partial = Some((message, length));
+        Ok(None)
+    }
+}
+
+impl Channel {
+    /// Gives `None` once the peer has finished or closed, and everything is read.
+    #[inline]
+    pub(crate) fn poll_message(
+        &mut self,
+        agenda: &mut Agenda,
+        me: WaiterKey,
+    ) -> Poll<Result<Option<Message>>> {
+        if let Some(message) = self.inbox.messages.pop_front() {
+            if let Some(flow) = &mut self.flow {
+                flow.read_message(message.len());
+            } else if let Some(buffer) = self.inbox.withheld.pop() {
+                self.repost(buffer, agenda);
+            }
+            return Poll::Ready(Ok(Some(message)));
+        }
+        if self.inbox.peer_has_finished {
+            return Poll::Ready(Ok(None));
+        }
+        if self.phase != Phase::Ended {
+            return self.inbox.readers.pend(&mut agenda.waiters, me);
+        }
+        Poll::Ready(match self.error() {
+            Error::Closed => Ok(None),
+            error => Err(error),
+        })
+    }
+
+    pub(crate) fn poll_barrier(
+        &mut self,
+        number: u64,
+        agenda: &mut Agenda,
+        me: WaiterKey,
+    ) -> Poll<Result<()>> {
+        if self.inbox.barrier >= number {
+            Poll::Ready(Ok(()))
+        } else {
+            self.pend_until_ended(agenda, me)
+        }
+    }
+
+    #[inline]
+    pub(super) fn received(&mut self, completion: Completion, agenda: &mut Agenda) {
+        let is_good = completion.result.is_ok() && !self.inbox.is_deaf;
+        let immediate = completion.immediate;
+        let written = (completion.operation == Operation::PeerWrite)
+            .then(|| Notice::lone(immediate.unwrap_or_default(), completion.length.into()));
+        let Some(buffer) = completion.into_buffer().filter(|_| is_good) else {
+            return;
+        };
+        if self.phase == Phase::Confirming {
+            self.phase = Phase::Open;
+            if let Some(tether) = &mut self.tether {
+                tether.note_first_message();
+            }
+        }
+        if self.flow.is_none() {
+            let message = written.map_or_else(
+                || Message::sent(buffer.to_vec(), immediate),
+                Message::notice,
+            );
+            self.inbox.withheld.push(buffer);
+            return self.inbox.deliver(message, agenda);
+        }
+        let frame = match written {
+            Some(notice) => Ok((Refund::default(), Frame::Notice(notice), &[][..])),
+            None => Frame::decode(&buffer),
+        };
+        match frame.and_then(|frame| self.take_frame(frame, immediate, agenda)) {
+            Ok(()) => self.repost(buffer, agenda),
+            Err(violation) => self.blame_peer(violation, agenda),
+        }
+    }
+
+    #[inline]
+    fn take_frame(
+        &mut self,
+        (refund, frame, payload): (Refund, Frame, &[u8]),
+        immediate: Option<u32>,
+        agenda: &mut Agenda,
+    ) -> Result<(), Violation> {
+        let (Some(flow), Some(liveness)) = (&mut self.flow, &mut self.liveness) else {
+            return Ok(());
+        };
+        liveness.heard();
+        flow.receive(refund)?;
+        let inbox = &mut self.inbox;
+        let message = match frame {
+            Frame::Whole | Frame::First(_) | Frame::More | Frame::Abort => {
+                inbox.assemble(flow, frame, payload, immediate)?
+            }
+            Frame::Notice(notice) => flow.admit(0).map(|_| Some(Message::notice(notice)))?,
+            Frame::Nothing => None,
+            Frame::Finish | Frame::Bye => {
+                (inbox.peer_has_finished, inbox.partial) = (true, None);
+                inbox.readers.raise(&mut agenda.waiters);
+                if frame == Frame::Bye {
+                    // The queue pair stays until the peer has had its acknowledgement and gone.
+                    self.end(Ending::Closed, self.hello.peer_timeout, agenda);
+                }
+                return Ok(());
+            }
+            Frame::Barrier(number) => {
+                inbox.barrier = number;
+                self.news.raise(&mut agenda.waiters);
+                None
+            }
+            Frame::Lease(id, frame) => return self.take_lease_frame(id, frame, agenda),
+        };
+        match message {
+            Some(_) if inbox.peer_has_finished => return Err("it sent after it had finished"),
+            Some(message) => {
+                flow.received_message(message.len());
+                inbox.deliver(message, agenda);
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn repost(&mut self, buffer: Buffer, agenda: &mut Agenda) {
+        if let (Some(queue_pair), Phase::Open) = (&mut self.queue_pair, self.phase)
+            && let Err(refused) = queue_pair.receive(buffer, 0)
+        {
+            self.fail(refused.error, agenda);
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! Reads, writes and atomics, from their first poll to their result.
+
+use std::collections::VecDeque;
+use std::task::Poll;
+
+use rdma_core::{Buffer, Completion, Memory, QueuePair, RemoteRegion};
+use slotmap::{KeyData, SlotMap};
+
+use super::{Agenda, Channel, ChannelKey, Engine, Use};
+use crate::handoff::{Wait, WaiterKey};
+use crate::wire::Notice;
+use crate::{Error, Page, Result};
+
+slotmap::new_key_type! {
+    pub(crate) struct JobKey;
+}
+
+pub(crate) enum Plan {
+    Write,
+    /// Of which this much is posted. A buffer takes one piece at a time.
+    Read(u64),
+    CompareAndSwap {
+        expected: u64,
+        new: u64,
+    },
+    FetchAndAdd(u64),
+    /// Shares of frozen or device memory, many at a time. The pages are in bounds.
+    Pages {
+        pages: VecDeque<Page>,
+        are_read: bool,
+    },
+}
+
+pub(crate) struct Job {
+    pub(super) plan: Plan,
+    pub(super) remote: RemoteRegion,
+    /// `None` while the device has it.
+    pub(super) memory: Option<Memory>,
+    /// Whether `memory` is a buffer that was frozen to be shared among pieces.
+    pub(super) thaws: bool,
+    pub(super) lease: Option<Use>,
+    pub(super) notice: Option<Notice>,
+    pub(super) in_flight: u32,
+    /// The length of a request that has the whole of `memory`.
+    pub(super) lone_bytes: usize,
+    /// From then on it runs to its end, even if its future is dropped.
+    pub(super) has_begun: bool,
+    is_queued: bool,
+    is_done: bool,
+    failure: Option<Error>,
+    old_value: u64,
+    /// `None` once its future is dropped.
+    waiter: Option<WaiterKey>,
+}
+
+impl Job {
+    pub(crate) fn new(
+        plan: Plan,
+        (remote, lease): (RemoteRegion, Option<Use>),
+        notice: Option<Notice>,
+    ) -> Self {
+        Self {
+            plan,
+            remote,
+            memory: None,
+            thaws: false,
+            lease,
+            notice,
+            in_flight: 0,
+            lone_bytes: 0,
+            // Each lane of a striped write must do its part, if any does.
+            has_begun: notice.is_some_and(|notice| notice.parts > 1),
+            is_queued: true,
+            is_done: false,
+            failure: None,
+            old_value: 0,
+            waiter: None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Jobs {
+    pub(super) all: SlotMap<JobKey, Job>,
+    /// Those with something left to post, in order, among keys that are stale.
+    queue: VecDeque<JobKey>,
+    pub(super) queued_notices: usize,
+    unfinished: usize,
+    pub(super) bytes_in_flight: usize,
+    pub(super) max_bytes_in_flight: usize,
+    /// The most that one request moves.
+    pub(super) piece: usize,
+    /// Send slots that are left to frames.
+    pub(super) reserve: u32,
+    /// For the results of atomics.
+    pub(super) words: Vec<Buffer>,
+}
+
+impl Jobs {
+    pub(super) fn new(max_bytes_in_flight: usize) -> Self {
+        Self {
+            max_bytes_in_flight,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn fit(&mut self, queue_pair: &QueuePair) {
+        self.piece = queue_pair
+            .max_message_size()
+            .min(self.max_bytes_in_flight / 2)
+            .max(1);
+        self.reserve = queue_pair.send_room() / 8;
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    /// Notes that the job will post nothing more.
+    pub(super) fn stop(&mut self, key: JobKey, failure: Option<Error>, agenda: &mut Agenda) {
+        let job = &mut self.all[key];
+        if std::mem::take(&mut job.is_queued) && job.notice.is_some() {
+            self.queued_notices -= 1;
+        }
+        job.failure = job.failure.take().or(failure);
+        self.settle(key, agenda);
+    }
+
+    /// The oldest job that has something to post.
+    #[inline]
+    pub(super) fn next(&mut self) -> Option<JobKey> {
+        while let Some(&key) = self.queue.front() {
+            if self.all.get(key).is_some_and(|job| job.is_queued) {
+                return Some(key);
+            }
+            self.queue.pop_front();
+        }
+        None
+    }
+
+    fn settle(&mut self, key: JobKey, agenda: &mut Agenda) {
+        let job = &mut self.all[key];
+        if job.is_queued || job.in_flight > 0 || job.is_done {
+            return;
+        }
+        (job.is_done, job.lease) = (true, None);
+        self.unfinished -= 1;
+        match job.waiter {
+            Some(waiter) => agenda.waiters.wake(waiter),
+            None => agenda.waiters.discard(self.all.remove(key)),
+        }
+    }
+}
+
+impl Channel {
+    fn submit(&mut self, mut job: Job, agenda: &mut Agenda) -> JobKey {
+        let refusal = self.check_alive().and_then(|()| match job.notice {
+            Some(_) if self.outbox.has_finished => Err(Error::Closed),
+            Some(Notice { parts: 2.., .. }) => self.check_framed("striping"),
+            _ => Ok(()),
+        });
+        job.cut_into(self.jobs.piece);
+        self.jobs.queued_notices += usize::from(job.notice.is_some());
+        self.jobs.unfinished += 1;
+        let key = self.jobs.all.insert(job);
+        match refusal {
+            Ok(()) => self.jobs.queue.push_back(key),
+            Err(error) => self.jobs.stop(key, Some(error), agenda),
+        }
+        key
+    }
+
+    #[inline]
+    pub(super) fn job_progressed(&mut self, completion: Completion, agenda: &mut Agenda) {
+        let key = KeyData::from_ffi(completion.tag).into();
+        let failure = completion.result.err().map(|_| self.error());
+        let Some(job) = self.jobs.all.get_mut(key).filter(|job| job.in_flight > 0) else {
+            return agenda.waiters.discard(completion.memory);
+        };
+        job.in_flight -= 1;
+        self.jobs.bytes_in_flight -= match (&job.plan, &completion.memory) {
+            (Plan::Pages { .. }, Some(share)) => share.len(),
+            _ => std::mem::take(&mut job.lone_bytes),
+        };
+        match job.plan {
+            // The last share must be gone before the job can thaw or drop its memory.
+            Plan::Pages { .. } => drop(completion),
+            Plan::Write | Plan::Read(_) => job.memory = completion.memory,
+            Plan::CompareAndSwap { .. } | Plan::FetchAndAdd(_) => {
+                job.old_value = completion.old_value().unwrap_or_default();
+                self.jobs.words.extend(completion.into_buffer());
+            }
+        }
+        match failure {
+            Some(_) => self.jobs.stop(key, failure, agenda),
+            None => self.jobs.settle(key, agenda),
+        }
+    }
+
+    /// No more completions will come.
+    pub(super) fn fail_jobs(&mut self, agenda: &mut Agenda) {
+        for key in Vec::from_iter(self.jobs.all.keys()) {
+            if !self.jobs.all[key].is_done {
+                self.jobs.all[key].in_flight = 0;
+                self.jobs.stop(key, Some(self.error()), agenda);
+            }
+        }
+        self.jobs.queue.clear();
+        self.jobs.words.clear();
+    }
+}
+
+/// Gives an atomic's old value, and the job's memory.
+pub(crate) struct Finishing {
+    channel: ChannelKey,
+    unsubmitted: Option<Job>,
+    key: JobKey,
+}
+
+impl Finishing {
+    pub(crate) fn new(channel: ChannelKey, job: Job, memory: Option<Memory>) -> Self {
+        Self {
+            channel,
+            unsubmitted: Some(Job { memory, ..job }),
+            key: JobKey::default(),
+        }
+    }
+}
+
+impl Wait<Engine> for Finishing {
+    type Output = (Result<u64>, Option<Memory>);
+
+    const SPINS_AT_ONCE: bool = false;
+
+    fn begin(&mut self, engine: &mut Engine, me: WaiterKey) {
+        if let Some(mut job) = self.unsubmitted.take() {
+            job.waiter = Some(me);
+            self.key = engine.on(self.channel, |channel, agenda| channel.submit(job, agenda));
+        }
+    }
+
+    #[inline]
+    fn attempt(&mut self, engine: &mut Engine, _: WaiterKey) -> Poll<Self::Output> {
+        let jobs = &mut engine.channels[self.channel].jobs.all;
+        let is_done = jobs[self.key].is_done;
+        let Some(job) = is_done.then(|| jobs.remove(self.key)).flatten() else {
+            return Poll::Pending;
+        };
+        let memory = match job.memory {
+            Some(Memory::Frozen(frozen)) if job.thaws => frozen.thaw().ok().map(Memory::from),
+            memory => memory,
+        };
+        Poll::Ready((job.failure.map_or(Ok(job.old_value), Err), memory))
+    }
+
+    fn abandon(&mut self, engine: &mut Engine, _: WaiterKey) {
+        engine.on(self.channel, |channel, agenda| {
+            let job = &mut channel.jobs.all[self.key];
+            job.waiter = None;
+            if job.is_done {
+                agenda.waiters.discard(channel.jobs.all.remove(self.key));
+            } else if !job.has_begun {
+                channel.jobs.stop(self.key, None, agenda);
+                let Jobs { all, queue, .. } = &mut channel.jobs;
+                // Behind a stalled job, cancelled ones would pile up.
+                if queue.len() > 2 * all.len() {
+                    queue.retain(|&key| all.contains_key(key));
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,302 @@
+//! The program's own memory, from its offer to its return.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use rdma_core::{Attributes, Grant, Memory, QueueState, Refused, Rights};
+
+use super::borrowing::{MAX_LEASE_TIME, MAX_LEASES};
+use super::lending::Chore;
+use super::{Agenda, Channel};
+use crate::handoff::WaiterKey;
+use crate::wire::{LeaseFrame, Terms};
+use crate::{Error, Result};
+
+pub(super) struct Offered {
+    stage: Stage,
+    rights: Rights,
+    duration: Duration,
+    is_domain_wide: bool,
+    failure: Option<Error>,
+    was_lent: bool,
+    is_recalled: bool,
+    /// Whether a handle will take the memory.
+    is_wanted: bool,
+}
+
+enum Stage {
+    Waiting(Memory),
+    /// Until this time at the latest.
+    Lent(Grant, Instant),
+    Revoking,
+    Back(Option<Memory>),
+}
+
+impl Channel {
+    /// The number must be given to [`forget_offer`](Self::forget_offer) in the end.
+    pub(crate) fn offer(
+        &mut self,
+        memory: Memory,
+        rights: Rights,
+        duration: Option<Duration>,
+        is_domain_wide: bool,
+    ) -> u64 {
+        let mut checked = self
+            .check_framed("leases")
+            .and_then(|()| self.check_alive());
+        let lending = &mut self.lending;
+        if lending.offers.len() >= MAX_LEASES {
+            checked = Err(Error::invalid(format_args!(
+                "a connection has at most {MAX_LEASES} offers out"
+            )));
+        }
+        lending.offers_made += 1;
+        let id = 2 * lending.offers_made;
+        let stage = if checked.is_ok() {
+            lending.chores.push_back(Chore::Offer(id));
+            Stage::Waiting(memory)
+        } else {
+            Stage::Back(Some(memory))
+        };
+        let offered = Offered {
+            stage,
+            rights: rights.intersection(Rights::all()),
+            duration: duration
+                .unwrap_or(lending.leases.policy().max_duration)
+                .min(MAX_LEASE_TIME),
+            is_domain_wide,
+            failure: checked.err(),
+            was_lent: false,
+            is_recalled: false,
+            is_wanted: true,
+        };
+        lending.offers.insert(id, offered);
+        id
+    }
+
+    /// Tells whether the peer was given it.
+    pub(crate) fn poll_offer_made(
+        &mut self,
+        id: u64,
+        agenda: &mut Agenda,
+        me: WaiterKey,
+    ) -> Poll<bool> {
+        match self.lending.offers.get(&id) {
+            Some(Offered {
+                stage: Stage::Waiting(_),
+                ..
+            }) => self.news.pend(&mut agenda.waiters, me),
+            offered => Poll::Ready(offered.is_some_and(|offered| offered.was_lent)),
+        }
+    }
+
+    pub(crate) fn poll_offer_back(
+        &mut self,
+        id: u64,
+        agenda: &mut Agenda,
+        me: WaiterKey,
+    ) -> Poll<(Result<()>, Option<Memory>)> {
+        match self.lending.offers.get_mut(&id) {
+            Some(Offered {
+                stage: Stage::Back(memory),
+                failure,
+                ..
+            }) => {
+                let result = failure.replace(Error::LeaseExpired).map_or(Ok(()), Err);
+                Poll::Ready((result, memory.take()))
+            }
+            _ => self.news.pend(&mut agenda.waiters, me),
+        }
+    }
+
+    pub(crate) fn offered_grant(&mut self, id: u64) -> Result<&mut Grant> {
+        self.check_alive()?;
+        match self
+            .lending
+            .offers
+            .get_mut(&id)
+            .map(|offered| &mut offered.stage)
+        {
+            Some(Stage::Lent(grant, _)) => Ok(grant),
+            _ => Err(Error::LeaseExpired),
+        }
+    }
+
+    /// Revoking at once could fail the connection, so the peer is asked to let go.
+    pub(crate) fn recall_offer(&mut self, id: u64) {
+        if let Some(offered) = self.lending.offers.get_mut(&id)
+            && let Stage::Lent(..) = offered.stage
+            && !std::mem::replace(&mut offered.is_recalled, true)
+        {
+            self.say(id, LeaseFrame::Recall);
+        }
+    }
+
+    pub(crate) fn forget_offer(&mut self, id: u64, agenda: &mut Agenda) {
+        self.recall_offer(id);
+        match self.lending.offers.get_mut(&id) {
+            Some(Offered {
+                stage: Stage::Lent(..) | Stage::Revoking,
+                is_wanted,
+                ..
+            }) => *is_wanted = false,
+            _ => agenda.waiters.discard(self.lending.offers.remove(&id)),
+        }
+    }
+
+    /// A grant with no lease. A refusal leaves the memory to be dropped outside the lock.
+    pub(crate) fn poll_grant(
+        &mut self,
+        memory: &mut Option<Memory>,
+        rights: Rights,
+        agenda: &mut Agenda,
+        me: WaiterKey,
+    ) -> Poll<Result<Grant>> {
+        self.check_alive()?;
+        let has_room = self.room() > 0;
+        let (Some(queue_pair), Some(taken)) = (&mut self.queue_pair, memory.take_if(|_| has_room))
+        else {
+            self.lending.awaits_room = true;
+            return self.pend_until_ended(agenda, me);
+        };
+        Poll::Ready(queue_pair.grant(taken, rights).map_err(|refused| {
+            *memory = Some(refused.returned);
+            refused.error.into()
+        }))
+    }
+
+    pub(super) fn grant_offer(&mut self, id: u64, agenda: &mut Agenda) {
+        let grace = self.lending.leases.policy().grace;
+        let (Some(offered), Some(queue_pair)) =
+            (self.lending.offers.get_mut(&id), &mut self.queue_pair)
+        else {
+            return;
+        };
+        let Stage::Waiting(memory) = std::mem::replace(&mut offered.stage, Stage::Back(None))
+        else {
+            return;
+        };
+        self.news.raise(&mut agenda.waiters);
+        let granted = match offered.is_domain_wide {
+            true => queue_pair.grant_to_domain(memory, offered.rights),
+            false => queue_pair.grant(memory, offered.rights),
+        };
+        match granted {
+            Ok(grant) => {
+                let terms = Terms {
+                    region: grant.remote(),
+                    rights: offered.rights,
+                    duration: offered.duration,
+                    is_domain_wide: offered.is_domain_wide,
+                };
+                let end = Instant::now() + offered.duration + grace;
+                (offered.stage, offered.was_lent) = (Stage::Lent(grant, end), true);
+                agenda.schedule(end);
+                self.say(id, LeaseFrame::Lend(terms));
+            }
+            Err(Refused { error, returned }) => {
+                (offered.stage, offered.failure) =
+                    (Stage::Back(Some(returned)), Some(error.into()));
+            }
+        }
+    }
+
+    pub(super) fn renew_offer(&mut self, id: u64) -> bool {
+        let grace = self.lending.leases.policy().grace;
+        let Some(Offered {
+            stage: Stage::Lent(_, end),
+            is_recalled: false,
+            duration,
+            ..
+        }) = self.lending.offers.get_mut(&id)
+        else {
+            return false;
+        };
+        *end = Instant::now() + *duration + grace;
+        true
+    }
+
+    pub(super) fn end_offer(&mut self, id: u64, failure: Option<Error>) {
+        let Some(offered) = self.lending.offers.get_mut(&id) else {
+            return;
+        };
+        match std::mem::replace(&mut offered.stage, Stage::Revoking) {
+            Stage::Lent(grant, _) => {
+                offered.failure = failure;
+                self.lending.chores.push_back(Chore::Revoke(id, grant));
+            }
+            other => offered.stage = other,
+        }
+    }
+
+    pub(super) fn expire_offers(&mut self, now: Instant, agenda: &mut Agenda) {
+        for (id, end) in self.lent_offers() {
+            match end <= now {
+                true => self.end_offer(id, Some(Error::LeaseExpired)),
+                false => agenda.schedule(end),
+            }
+        }
+    }
+
+    pub(super) fn offer_came_back(&mut self, id: u64, memory: Option<Memory>, agenda: &mut Agenda) {
+        match self.lending.offers.get_mut(&id) {
+            Some(offered) if offered.is_wanted => offered.stage = Stage::Back(memory),
+            _ => agenda
+                .waiters
+                .discard((self.lending.offers.remove(&id), memory)),
+        }
+    }
+
+    /// Revokes before the queue pair goes, and tells whether all are. If not, it has the queue
+    /// flushed, so that polling makes room.
+    pub(super) fn revoke_offers(&mut self, agenda: &mut Agenda) -> bool {
+        for (id, _) in self.lent_offers() {
+            self.end_offer(id, Some(self.error()));
+        }
+        while let Some(queue_pair) = &mut self.queue_pair
+            && !self.lending.chores.is_empty()
+        {
+            if queue_pair.send_room() == 0 {
+                return queue_pair
+                    .modify(&Attributes::moving_to(QueueState::Error))
+                    .is_err();
+            }
+            if let Some(Chore::Revoke(id, grant)) = self.lending.chores.pop_front() {
+                self.revoke(id, grant, agenda);
+            }
+        }
+        true
+    }
+
+    /// No more completions will come.
+    pub(super) fn fail_offers(&mut self, agenda: &mut Agenda) {
+        for (id, mut offered) in std::mem::take(&mut self.lending.offers) {
+            offered.stage = match offered.stage {
+                back @ Stage::Back(_) => back,
+                unfinished => {
+                    offered.failure = Some(self.error());
+                    match unfinished {
+                        Stage::Waiting(memory) => Stage::Back(Some(memory)),
+                        stuck => {
+                            agenda.waiters.discard(stuck);
+                            Stage::Back(None)
+                        }
+                    }
+                }
+            };
+            self.lending.offers.insert(id, offered);
+        }
+    }
+
+    fn lent_offers(&self) -> Vec<(u64, Instant)> {
+        let ends = self
+            .lending
+            .offers
+            .iter()
+            .filter_map(|(&id, offered)| match offered.stage {
+                Stage::Lent(_, end) => Some((id, end)),
+                _ => None,
+            });
+        ends.collect()
+    }
+}

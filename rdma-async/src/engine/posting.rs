@@ -1,0 +1,194 @@
+//! Turns queued jobs into requests, as far as send slots, credits and the byte limit allow.
+
+use rdma_core::{Buffer, Memory, Refused, RemoteRegion, Work};
+use slotmap::Key;
+
+use super::jobs::{Job, JobKey, Plan};
+use super::{Agenda, Channel};
+use crate::wire::Frame;
+use crate::{Error, Page, Result};
+
+impl Job {
+    /// Makes pages of a transfer that is too long for one request.
+    pub(super) fn cut_into(&mut self, piece: usize) {
+        let (length, are_read) = match (&self.plan, &self.memory) {
+            (_, Some(Memory::List(_))) => (0, false),
+            (Plan::Write, Some(memory)) => (memory.len(), false),
+            (Plan::Read(_), Some(Memory::Device(_))) => (self.remote.length as usize, true),
+            _ => (0, false),
+        };
+        if length > piece {
+            let pages = [Page::new(0, 0, length)].into();
+            self.plan = Plan::Pages { pages, are_read };
+        }
+        if let Plan::Pages { .. } = self.plan {
+            self.thaws = matches!(self.memory, Some(Memory::Buffer(_)));
+            self.memory = self.memory.take().map(|memory| match memory {
+                Memory::Buffer(buffer) => buffer.freeze().into(),
+                shared => shared,
+            });
+        }
+    }
+}
+
+impl Channel {
+    #[inline]
+    pub(super) fn pump_jobs(&mut self, agenda: &mut Agenda) {
+        while let Some(key) = self.jobs.next()
+            && self.room() > self.jobs.reserve
+            && self.jobs.bytes_in_flight < self.jobs.max_bytes_in_flight
+        {
+            match self.post_job(key, agenda) {
+                Ok(false) => return,
+                Ok(true) => self.jobs.stop(key, None, agenda),
+                Err(error) => {
+                    // Other refusals come before the device has seen anything.
+                    if let Error::Core(rdma_core::Error::Verb { .. }) = error {
+                        self.fail(&error, agenda);
+                    }
+                    self.jobs.stop(key, Some(error), agenda);
+                }
+            }
+        }
+    }
+
+    /// Tells whether all of it is posted.
+    fn post_job(&mut self, key: JobKey, agenda: &mut Agenda) -> Result<bool> {
+        let job = &self.jobs.all[key];
+        if job.lease.as_ref().is_some_and(|lease| !lease.is_in_time()) {
+            return Err(Error::LeaseExpired);
+        }
+        let (notice, is_paged) = (job.notice, matches!(job.plan, Plan::Pages { .. }));
+        if is_paged && !self.post_pages(key)? {
+            return Ok(false);
+        }
+        let Some(notice) = notice else {
+            return Ok(is_paged || self.post_lone(key)?);
+        };
+        if !self.can_begin_message() {
+            return Ok(false);
+        }
+        if !is_paged || self.flow.is_none() {
+            self.post_lone(key)?;
+            if let Some(flow) = &mut self.flow {
+                flow.spend_credit();
+            }
+        } else if !self.post_frame(Frame::Notice(notice), agenda) {
+            return Ok(false);
+        }
+        self.charge_message(0);
+        Ok(true)
+    }
+
+    /// Posts the job's one request, or the next piece of a read into a buffer.
+    fn post_lone(&mut self, key: JobKey) -> Result<bool> {
+        let (jobs, queue_pair) = (
+            &mut self.jobs,
+            self.queue_pair.as_mut().ok_or(Error::Closed)?,
+        );
+        let job = &mut jobs.all[key];
+        let (mut remote, mut is_last) = (job.remote, true);
+        let mut word = || -> Result<Buffer> {
+            Ok(jobs
+                .words
+                .pop()
+                .map_or_else(|| self.allocator.try_allocate(8), Ok)?)
+        };
+        let work = match &mut job.plan {
+            Plan::CompareAndSwap { expected, new } => {
+                Work::compare_and_swap(word()?, remote, *expected, *new)
+            }
+            Plan::FetchAndAdd(addend) => Work::fetch_and_add(word()?, remote, *addend),
+            // In raw mode, an empty write carries the immediate of the pages before it.
+            Plan::Pages { .. } => {
+                remote.length = 0;
+                Work::write_inline(&[], remote).signaled()
+            }
+            plan => match (plan, job.memory.take()) {
+                (_, None) => return Ok(false),
+                (Plan::Read(posted), Some(Memory::Buffer(mut buffer))) => {
+                    if *posted == 0 {
+                        buffer.clear();
+                    }
+                    remote.address = remote.address.wrapping_add(*posted);
+                    remote.length = (remote.length - *posted).min(jobs.piece as u64);
+                    *posted += remote.length;
+                    is_last = *posted == job.remote.length;
+                    Work::read_appending(buffer, remote)
+                }
+                (Plan::Read(_), Some(memory)) => Work::read(memory, remote),
+                (_, Some(memory)) => Work::write(memory, remote),
+            },
+        };
+        let immediate = job.notice.map(|notice| notice.immediate);
+        let work = immediate.into_iter().fold(work, Work::immediate);
+        if let Err(Refused { error, returned }) = queue_pair.post(work.tag(key.data().as_ffi())) {
+            job.memory = job.memory.take().or(returned);
+            return Err(error.into());
+        }
+        (job.has_begun, job.lone_bytes) = (true, remote.length as usize);
+        job.in_flight += 1;
+        jobs.bytes_in_flight += job.lone_bytes;
+        Ok(is_last)
+    }
+
+    /// Posts as many pages as fit, behind one doorbell. Tells whether none is left.
+    fn post_pages(&mut self, key: JobKey) -> Result<bool> {
+        let (jobs, queue_pair) = (
+            &mut self.jobs,
+            self.queue_pair.as_mut().ok_or(Error::Closed)?,
+        );
+        let job = &mut jobs.all[key];
+        let (Plan::Pages { pages, are_read }, Some(memory)) = (&mut job.plan, &job.memory) else {
+            return Ok(true);
+        };
+        let (mut batch, mut staged) = (queue_pair.batch(), Ok(()));
+        while let Some(page) = pages.front_mut()
+            && batch.room() > jobs.reserve
+            && jobs.bytes_in_flight < jobs.max_bytes_in_flight
+        {
+            let length = page.length.min(jobs.piece);
+            staged = piece_of(memory, job.remote, page, length, *are_read)
+                .and_then(|work| Ok(batch.push(work.tag(key.data().as_ffi()))?));
+            if staged.is_err() {
+                break;
+            }
+            job.has_begun = true;
+            job.in_flight += 1;
+            jobs.bytes_in_flight += length;
+            page.source += length;
+            page.target += length as u64;
+            page.length -= length;
+            if page.length == 0 {
+                pages.pop_front();
+            }
+        }
+        // A refusal here fails the connection, whose end settles the count of requests.
+        batch.submit().map_err(rdma_core::Error::from)?;
+        Ok(staged.map(|()| pages.is_empty())?)
+    }
+}
+
+/// The request for the first `length` bytes of a page.
+#[inline]
+fn piece_of(
+    memory: &Memory,
+    remote: RemoteRegion,
+    page: &Page,
+    length: usize,
+    is_read: bool,
+) -> rdma_core::Result<Work<'static>> {
+    let range = page.source..page.source + length;
+    let share = match memory {
+        Memory::Frozen(frozen) => frozen.slice(range).map(Memory::from),
+        Memory::Device(buffer) => buffer.slice(range).map(Memory::from),
+        _ => None,
+    };
+    match share.zip(remote.slice(page.target, length as u64)) {
+        Some((share, remote)) if is_read => Ok(Work::read(share, remote)),
+        Some((share, remote)) => Ok(Work::write(share, remote)),
+        None => Err(rdma_core::Error::InvalidInput(
+            "pages cannot be taken from a list".into(),
+        )),
+    }
+}

@@ -1,0 +1,117 @@
+//! Ending channels, and the engine.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use super::borrowing::MAX_LEASES;
+use super::channel::{Ending, Phase};
+use super::{Channel, ChannelKey, Engine};
+use crate::handoff::Machine;
+
+/// Other connections may keep the queues from ever being empty.
+const MAX_DRAIN_POLLS: usize = 256;
+/// How long a runtime's shutdown waits for the last messages of dropped connections.
+const LINGER: Duration = Duration::from_millis(100);
+
+impl Engine {
+    /// The channel's last handle is gone. It closes in the background.
+    pub(crate) fn release(&mut self, key: ChannelKey) {
+        let phase = self.on(key, |channel, agenda| {
+            channel.is_orphan = true;
+            channel.close(agenda);
+            channel.phase
+        });
+        if matches!(phase, Phase::Dialing | Phase::Ended) {
+            self.dismantle(&[key]);
+        }
+    }
+
+    /// The node's last handle is gone.
+    pub(crate) fn orphan(&mut self) {
+        self.is_orphan = true;
+        self.agenda.waiters.wake_driver();
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.stopped.is_some() || (self.is_orphan && self.channels.is_empty())
+    }
+
+    pub(super) fn shut_down(&mut self) {
+        let deadline = Instant::now() + LINGER;
+        while self.channels.values().any(Channel::is_closing) && Instant::now() < deadline {
+            if !self.turn() {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+        }
+        self.stop(&"the node's runtime has shut down, or its driver has failed");
+    }
+
+    /// The device cannot be polled. Gives `true`, because that is news.
+    #[cold]
+    pub(super) fn fail(&mut self, error: &dyn Display) -> bool {
+        let queues = self.queues.take_all();
+        self.stop(error);
+        self.agenda.waiters.discard(queues);
+        true
+    }
+
+    /// Destroys the channels' queue pairs, and resolves everything that waits on them.
+    pub(super) fn dismantle(&mut self, keys: &[ChannelKey]) {
+        if keys.is_empty() {
+            return;
+        }
+        // Destroying a queue pair may purge messages that have arrived.
+        self.drain();
+        for &key in keys {
+            self.take_back_offers(key);
+            if let Some(channel) = self.channels.get_mut(key) {
+                channel.queue_pair = None;
+                if let Some(tether) = channel.tether.take() {
+                    self.sockets.unwatch(&tether);
+                }
+            }
+        }
+        self.drain();
+        for &key in keys {
+            let Some(channel) = self.channels.get_mut(key) else {
+                continue;
+            };
+            channel.finish(&mut self.agenda);
+            if channel.is_orphan {
+                self.agenda.waiters.discard(self.channels.remove(key));
+            }
+        }
+        if self.is_spent() {
+            self.agenda.waiters.wake_driver();
+        }
+    }
+
+    pub(super) fn drain(&mut self) {
+        for _ in 0..MAX_DRAIN_POLLS {
+            if !self.poll_completions() {
+                return;
+            }
+        }
+    }
+
+    /// Only a queue pair can turn a grant back into its memory, and it may need send slots for that.
+    fn take_back_offers(&mut self, key: ChannelKey) {
+        for _ in 0..MAX_LEASES {
+            let channel = self.channels.get_mut(key);
+            if channel.is_none_or(|channel| channel.revoke_offers(&mut self.agenda)) {
+                return;
+            }
+            self.drain();
+        }
+    }
+
+    fn stop(&mut self, reason: &dyn Display) {
+        let reason = self.stopped.get_or_insert_with(|| reason.to_string());
+        let ending = Ending::Lost(reason.as_str().into());
+        for channel in self.channels.values_mut() {
+            channel.end(ending.clone(), Duration::ZERO, &mut self.agenda);
+        }
+        self.dismantle(&Vec::from_iter(self.channels.keys()));
+        self.agenda.waiters.wake_driver();
+    }
+}

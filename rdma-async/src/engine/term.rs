@@ -1,0 +1,103 @@
+//! How long a borrowed region may be used. Jobs on any node can hold it.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::wire::Release;
+
+#[derive(Debug)]
+pub(crate) struct Term(Mutex<State>);
+
+#[derive(Debug)]
+struct State {
+    deadline: Instant,
+    uses: usize,
+    ended: Option<Release>,
+}
+
+/// What [`Term::review`] found.
+pub(super) enum Standing {
+    RunsUntil(Instant),
+    /// It is over, but operations that started in time are unfinished.
+    InUse,
+    Over(Release),
+}
+
+impl Term {
+    pub(super) fn new(deadline: Instant) -> Self {
+        Self(Mutex::new(State {
+            deadline,
+            uses: 0,
+            ended: None,
+        }))
+    }
+
+    /// `None` once it is over.
+    pub(crate) fn time_left(&self) -> Option<Duration> {
+        let state = self.lock();
+        let left = state.deadline.checked_duration_since(Instant::now());
+        left.filter(|_| state.ended.is_none())
+    }
+
+    /// Keeps the owner from being told of the end, for as long as the result lives.
+    pub(crate) fn start_use(self: &Arc<Self>) -> Option<Use> {
+        let mut state = self.lock();
+        state.ended.is_none().then(|| {
+            state.uses += 1;
+            Use(self.clone())
+        })
+    }
+
+    /// Ends it, and tells whether it was still running.
+    pub(super) fn end(&self, why: Release) -> bool {
+        let mut state = self.lock();
+        state.expire(Instant::now());
+        let was_running = state.ended.is_none();
+        state.ended.get_or_insert(why);
+        was_running
+    }
+
+    pub(super) fn extend(&self, deadline: Instant) {
+        let mut state = self.lock();
+        state.deadline = state.deadline.max(deadline);
+    }
+
+    pub(super) fn review(&self, now: Instant) -> Standing {
+        let mut state = self.lock();
+        state.expire(now);
+        match (state.ended, state.uses) {
+            (None, _) => Standing::RunsUntil(state.deadline),
+            (Some(why), 0) => Standing::Over(why),
+            (Some(_), _) => Standing::InUse,
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn expire(&mut self, now: Instant) {
+        if self.deadline <= now {
+            self.ended.get_or_insert(Release::Expired);
+        }
+    }
+}
+
+/// An operation's hold on a term.
+#[derive(Debug)]
+pub(crate) struct Use(Arc<Term>);
+
+impl Use {
+    /// To be asked before each post.
+    pub(super) fn is_in_time(&self) -> bool {
+        Instant::now() < self.0.lock().deadline
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        self.0.lock().uses -= 1;
+    }
+}

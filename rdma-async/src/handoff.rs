@@ -1,0 +1,308 @@
+//! Who polls the device, and how the others hear of the result.
+//!
+//! A future that waits alone polls for itself, which saves a trip through the scheduler, while the
+//! driver dozes. Any other future parks, and while one is parked the driver polls or is armed.
+
+use std::sync::PoisonError;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use slotmap::SlotMap;
+
+use super::{Mutex, TURNS_PER_POLL};
+
+/// Futures that never have to wait would otherwise keep their thread for ever.
+const RESULTS_PER_YIELD: u32 = 64;
+/// How long the driver leaves the device to a future that has polled it.
+const DOZE: Duration = Duration::from_millis(1);
+
+slotmap::new_key_type! {
+    pub(crate) struct WaiterKey;
+}
+
+/// The state behind the lock.
+pub(crate) trait Machine {
+    fn waiters(&mut self) -> &mut Waiters;
+
+    /// Does a bounded amount of work, and tells whether there was any.
+    fn turn(&mut self) -> bool;
+}
+
+/// Something to wait for. Every method runs under the lock.
+pub(crate) trait Wait<M> {
+    type Output;
+
+    /// Whether the first poll may spin. That would make operations that are started together
+    /// run one after another.
+    const SPINS_AT_ONCE: bool = true;
+
+    /// Runs once, before the first attempt.
+    fn begin(&mut self, _machine: &mut M, _me: WaiterKey) {}
+
+    /// When it is pending, it must have arranged for `me` to be [woken](Waiters::wake).
+    fn attempt(&mut self, machine: &mut M, me: WaiterKey) -> Poll<Self::Output>;
+
+    /// Runs if the wait began and is given up.
+    fn abandon(&mut self, _machine: &mut M, _me: WaiterKey) {}
+}
+
+pub(crate) struct Shared<M> {
+    machine: Mutex<M>,
+    pub(crate) spin_time: Duration,
+}
+
+impl<M: Machine> Shared<M> {
+    pub(crate) fn new(machine: M, spin_time: Duration) -> Self {
+        Self {
+            machine: Mutex::new(machine),
+            spin_time,
+        }
+    }
+
+    /// Wakers and destructors may come back for the lock, so they run after it is released.
+    #[inline]
+    pub(crate) fn with<R>(&self, action: impl FnOnce(&mut M) -> R) -> R {
+        let mut machine = self.machine.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = action(&mut machine);
+        let waiters = machine.waiters();
+        if waiters.woken.is_empty() && waiters.litter.is_empty() {
+            return result;
+        }
+        let litter = std::mem::take(&mut waiters.litter);
+        // A lone waker leaves the list its allocation.
+        let (lone, many) = match waiters.woken.len() {
+            0 | 1 => (waiters.woken.pop(), Vec::new()),
+            _ => (None, std::mem::take(&mut waiters.woken)),
+        };
+        drop(machine);
+        drop(litter);
+        lone.into_iter().chain(many).for_each(Waker::wake);
+        result
+    }
+}
+
+/// The futures that wait, and the driver.
+#[derive(Default)]
+pub(crate) struct Waiters {
+    slots: SlotMap<WaiterKey, Slot>,
+    /// How many slots hold a waker.
+    parked: usize,
+    woken: Vec<Waker>,
+    litter: Vec<Box<dyn Send>>,
+    results: u32,
+    driver: Option<Waker>,
+    /// Whether a future has polled the device since the driver last went to rest.
+    attended: bool,
+    /// Set while the driver rests without having armed the device.
+    dozing_until: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Slot {
+    waker: Option<Waker>,
+    is_on_a_signal: bool,
+}
+
+impl Waiters {
+    #[inline]
+    pub(crate) fn wake(&mut self, key: WaiterKey) {
+        if let Some(waker) = self.unpark(key) {
+            self.woken.push(waker);
+        }
+    }
+
+    /// Drops `value` once the lock is released.
+    pub(crate) fn discard(&mut self, value: impl Send + 'static) {
+        self.litter.push(Box::new(value));
+    }
+
+    pub(crate) fn wake_driver(&mut self) {
+        self.woken.extend(self.driver.take());
+    }
+
+    pub(crate) fn any_is_parked(&self) -> bool {
+        self.parked > 0
+    }
+
+    /// The driver is about to sleep. Gives the end of its doze, or `None` if it must arm the device.
+    pub(crate) fn rest_driver(&mut self, waker: &Waker, now: Instant) -> Option<Instant> {
+        if !self.driver.as_ref().is_some_and(|old| old.will_wake(waker))
+            && let Some(old) = self.driver.replace(waker.clone())
+        {
+            self.discard(old);
+        }
+        if std::mem::take(&mut self.attended) {
+            self.dozing_until = Some(now + DOZE);
+        }
+        self.dozing_until = (self.dozing_until).filter(|&end| self.parked == 0 && now < end);
+        self.dozing_until
+    }
+
+    fn park(&mut self, key: WaiterKey, waker: Waker) {
+        self.slots[key].waker = Some(waker);
+        self.parked += 1;
+        if self.dozing_until.take().is_some() {
+            self.wake_driver();
+        }
+    }
+
+    #[inline]
+    fn unpark(&mut self, key: WaiterKey) -> Option<Waker> {
+        let waker = self.slots.get_mut(key)?.waker.take()?;
+        self.parked -= 1;
+        Some(waker)
+    }
+
+    #[inline]
+    fn forget_waker(&mut self, key: WaiterKey) {
+        if let Some(waker) = self.unpark(key) {
+            self.discard(waker);
+        }
+    }
+}
+
+/// The futures that wait for one kind of news. A future is on at most one signal.
+#[derive(Default)]
+pub(crate) struct Signal(Vec<WaiterKey>);
+
+impl Signal {
+    /// Has `key` woken by the next [`raise`](Self::raise).
+    #[inline]
+    pub(crate) fn pend<T>(&mut self, waiters: &mut Waiters, key: WaiterKey) -> Poll<T> {
+        if !std::mem::replace(&mut waiters.slots[key].is_on_a_signal, true) {
+            if self.0.len() == self.0.capacity() {
+                self.0.retain(|&key| waiters.slots.contains_key(key));
+            }
+            self.0.push(key);
+        }
+        Poll::Pending
+    }
+
+    #[inline]
+    pub(crate) fn raise(&mut self, waiters: &mut Waiters) {
+        for key in self.0.drain(..) {
+            if let Some(slot) = waiters.slots.get_mut(key) {
+                slot.is_on_a_signal = false;
+                waiters.wake(key);
+            }
+        }
+    }
+}
+
+/// A future's side of the hand-off. It can be used again once a wait has ended.
+#[derive(Debug, Default)]
+pub(crate) struct Waiter {
+    key: Option<WaiterKey>,
+    idle_since: Option<Instant>,
+}
+
+enum Step<T> {
+    Done(T),
+    Spin,
+    Yield,
+    Parked,
+}
+
+impl Waiter {
+    #[inline]
+    pub(crate) fn poll<M: Machine, W: Wait<M>>(
+        &mut self,
+        shared: &Shared<M>,
+        context: &mut Context<'_>,
+        wait: &mut W,
+    ) -> Poll<W::Output> {
+        for turn in 0..TURNS_PER_POLL {
+            let waker = context.waker();
+            match shared.with(|machine| self.step(machine, wait, turn, waker, shared.spin_time)) {
+                Step::Done(output) => return Poll::Ready(output),
+                Step::Spin => {}
+                Step::Yield => break,
+                Step::Parked => return Poll::Pending,
+            }
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Gives up a wait that has not ended.
+    #[inline]
+    pub(crate) fn abandon<M: Machine>(&mut self, shared: &Shared<M>, wait: &mut impl Wait<M>) {
+        if let Some(key) = std::mem::take(self).key {
+            shared.with(|machine| {
+                machine.waiters().forget_waker(key);
+                machine.waiters().slots.remove(key);
+                wait.abandon(machine, key);
+            });
+        }
+    }
+
+    #[inline]
+    fn step<M: Machine, W: Wait<M>>(
+        &mut self,
+        machine: &mut M,
+        wait: &mut W,
+        turn: u32,
+        waker: &Waker,
+        spin_time: Duration,
+    ) -> Step<W::Output> {
+        let is_first = self.key.is_none();
+        let key = *self.key.get_or_insert_with(|| {
+            let key = machine.waiters().slots.insert(Slot::default());
+            wait.begin(machine, key);
+            key
+        });
+        let waiters = machine.waiters();
+        waiters.forget_waker(key);
+        if is_first && waiters.results >= RESULTS_PER_YIELD {
+            waiters.results = 0;
+            return Step::Yield;
+        }
+        let is_alone = waiters.slots.len() == 1;
+        let mut outcome = wait.attempt(machine, key);
+        if outcome.is_pending() && is_alone {
+            machine.waiters().attended |= !spin_time.is_zero();
+            if machine.turn() {
+                self.idle_since = None;
+            }
+            outcome = wait.attempt(machine, key);
+        }
+        let waiters = machine.waiters();
+        if let Poll::Ready(output) = outcome {
+            waiters.slots.remove(key);
+            waiters.results = waiters.results.saturating_add(1);
+            *self = Self::default();
+            Step::Done(output)
+        } else if !is_alone || !self.keeps_spinning(turn, spin_time) {
+            waiters.park(key, waker.clone());
+            Step::Parked
+        } else if is_first && !W::SPINS_AT_ONCE {
+            Step::Yield
+        } else {
+            Step::Spin
+        }
+    }
+
+    /// The clock costs as much as a turn, so it is read once in a poll.
+    #[inline]
+    fn keeps_spinning(&mut self, turn: u32, spin_time: Duration) -> bool {
+        if turn + 1 < TURNS_PER_POLL {
+            return !spin_time.is_zero();
+        }
+        let now = Instant::now();
+        now - *self.idle_since.get_or_insert(now) < spin_time
+    }
+}
+
+/// Waits as a future, which gives the wait up if it is dropped.
+pub(crate) async fn wait<M: Machine, W: Wait<M>>(shared: &Shared<M>, wait: W) -> W::Output {
+    struct Waiting<'a, M: Machine, W: Wait<M>>(&'a Shared<M>, Waiter, W);
+
+    impl<M: Machine, W: Wait<M>> Drop for Waiting<'_, M, W> {
+        fn drop(&mut self) {
+            self.1.abandon(self.0, &mut self.2);
+        }
+    }
+
+    let mut waiting = Waiting(shared, Waiter::default(), wait);
+    std::future::poll_fn(|context| waiting.1.poll(shared, context, &mut waiting.2)).await
+}

@@ -1,0 +1,247 @@
+//! The settings of a connection.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdma_core::{QueuePairBuilder, Rights};
+use rdma_mempool::LeasePolicy;
+
+use crate::Error;
+use crate::wire::Hello;
+
+/// Fewer could all be taken by sends that await a signal, and by the reserve for frames.
+const MIN_SEND_DEPTH: u32 = 8;
+
+type AcceptHook = dyn Fn(SocketAddr, &[u8]) -> Result<(), String> + Send + Sync;
+
+/// Configures the connections of [`Node::connect_with`](crate::Node::connect_with) and
+/// [`Node::listen_with`](crate::Node::listen_with). The two sides need agree only on
+/// [`raw`](Self::raw) and on the way of connecting.
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(crate) hello: Hello,
+    pub(crate) is_raw: bool,
+    #[cfg(feature = "cm")]
+    pub(crate) uses_cm: bool,
+    pub(crate) token: Vec<u8>,
+    pub(crate) accept_hook: Option<Arc<AcceptHook>>,
+    pub(crate) backlog: usize,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) retries: bool,
+    pub(crate) has_own_domain: bool,
+    pub(crate) send_depth: u32,
+    pub(crate) bytes_in_flight: usize,
+    pub(crate) queue_pair: QueuePairBuilder,
+    pub(crate) lending: LeasePolicy,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            hello: Hello {
+                receives: 32,
+                buffer_size: 4096,
+                window: 1 << 20,
+                max_message_size: 1 << 30,
+                peer_timeout: Duration::from_secs(5),
+            },
+            is_raw: false,
+            #[cfg(feature = "cm")]
+            uses_cm: false,
+            token: Vec::new(),
+            accept_hook: None,
+            backlog: 32,
+            connect_timeout: Duration::from_secs(10),
+            retries: false,
+            has_own_domain: false,
+            send_depth: 128,
+            bytes_in_flight: 8 << 20,
+            queue_pair: QueuePairBuilder::default(),
+            lending: LeasePolicy {
+                max_bytes_per_peer: 64 << 20,
+                max_rights: Rights::all(),
+                grace: Duration::from_secs(5),
+                ..LeasePolicy::default()
+            },
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Makes each message one plain SEND of at most [`buffer_size`](Self::buffer_size) bytes, and
+    /// the token the whole private data, for a peer that runs other software. There are then no
+    /// heartbeats, leases or half-close, and a sender waits by receiver-not-ready retries.
+    pub fn raw(mut self) -> Self {
+        self.is_raw = true;
+        self
+    }
+
+    /// Connects through rdma_cm instead of the TCP handshake. The route must lead through the
+    /// node's port.
+    #[cfg(feature = "cm")]
+    pub fn rdma_cm(mut self) -> Self {
+        self.uses_cm = true;
+        self
+    }
+
+    /// Bytes for the peer's accept hook and [`peer_token`](crate::Connection::peer_token), sent in
+    /// the clear: up to 995, or 27 in a request through rdma_cm. Raw mode has room for 29 more.
+    pub fn token(mut self, token: impl Into<Vec<u8>>) -> Self {
+        self.token = token.into();
+        self
+    }
+
+    /// Has a listener show each peer's address and token to `hook`, before any queue or memory is
+    /// made for it. An error turns the peer away, and is quoted to it.
+    pub fn accept_if(
+        mut self,
+        hook: impl Fn(SocketAddr, &[u8]) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        self.accept_hook = Some(Arc::new(hook));
+        self
+    }
+
+    /// How many connections a listener sets up ahead of `accept`; 32 by default. Further peers wait.
+    pub fn backlog(mut self, connections: usize) -> Self {
+        self.backlog = connections.max(1);
+        self
+    }
+
+    /// How long connecting may take; 10 s by default.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = timeout;
+        self
+    }
+
+    /// Has the TCP handshake dial again until the time-out, if nobody listens yet.
+    pub fn retrying(mut self) -> Self {
+        self.retries = true;
+        self
+    }
+
+    /// How long a frozen or unreachable peer may be silent; 5 s by default. It also bounds closing.
+    pub fn peer_timeout(mut self, timeout: Duration) -> Self {
+        self.hello.peer_timeout = timeout;
+        self
+    }
+
+    /// Gives each connection a protection domain and an allocator of its own, with the node's
+    /// budget. No key of one connection then works on another, whatever the device.
+    pub fn own_domain(mut self) -> Self {
+        self.has_own_domain = true;
+        self
+    }
+
+    /// How many receive buffers a connection keeps posted; 32 by default, and at least 4.
+    pub fn receives(mut self, count: u16) -> Self {
+        self.hello.receives = count;
+        self
+    }
+
+    /// The size of each; 4 KiB by default. Longer messages travel in pieces.
+    pub fn buffer_size(mut self, bytes: u32) -> Self {
+        self.hello.buffer_size = bytes;
+        self
+    }
+
+    /// How many bytes of unread messages make the peer wait; 1 MiB by default.
+    pub fn window(mut self, bytes: u32) -> Self {
+        self.hello.window = bytes;
+        self
+    }
+
+    /// The longest message that the peer may send; 1 GiB by default.
+    pub fn max_message_size(mut self, bytes: u64) -> Self {
+        self.hello.max_message_size = bytes;
+        self
+    }
+
+    /// How many requests are on the device at once; 128 by default, and at least 8. Others wait.
+    pub fn send_depth(mut self, depth: u32) -> Self {
+        self.send_depth = depth;
+        self
+    }
+
+    /// How many bytes of reads and writes are on the device at once; 8 MiB by default. Messages and
+    /// heartbeats queue behind them, so the link must carry that much well within the peer's time-out.
+    pub fn bytes_in_flight(mut self, bytes: usize) -> Self {
+        self.bytes_in_flight = bytes.max(1);
+        self
+    }
+
+    /// The queue pair's other settings. Its depths and user data are overridden, and outside raw
+    /// mode its receiver-not-ready retries. It must have no shared receive queue.
+    pub fn queue_pair(mut self, settings: QueuePairBuilder) -> Self {
+        self.queue_pair = settings;
+        self
+    }
+
+    /// How many bytes the peer may hold by its own requests; 64 MiB by default.
+    pub fn lending_quota(mut self, bytes: usize) -> Self {
+        self.lending.max_bytes_per_peer = bytes;
+        self
+    }
+
+    /// The rights that the peer may request; all by default.
+    pub fn lending_rights(mut self, rights: Rights) -> Self {
+        self.lending.max_rights = rights;
+        self
+    }
+
+    /// How long this side's offers last, and the most that it grants to a request; 60 s by default.
+    pub fn lease_time(mut self, time: Duration) -> Self {
+        self.lending.max_duration = time;
+        self
+    }
+
+    /// How long past its end a lease that the peer has not released stays valid; 5 s by default.
+    /// An access after that fails the connection.
+    pub fn lease_grace(mut self, grace: Duration) -> Self {
+        self.lending.grace = grace;
+        self
+    }
+
+    pub(crate) fn check(&self) -> crate::Result<()> {
+        if self.send_depth < MIN_SEND_DEPTH {
+            return Err(Error::invalid(format_args!(
+                "`send_depth` is at least {MIN_SEND_DEPTH}"
+            )));
+        }
+        self.hello.check().map_err(Error::invalid)
+    }
+
+    /// What goes into the handshake.
+    pub(crate) fn greeting(&self) -> Vec<u8> {
+        if self.is_raw {
+            self.token.clone()
+        } else {
+            self.hello.encode(&self.token)
+        }
+    }
+
+    /// The peer's hello, unless this is raw mode, and its token.
+    pub(crate) fn read_greeting(&self, data: &[u8]) -> Result<(Option<Hello>, Vec<u8>), String> {
+        if self.is_raw {
+            return Ok((None, data.into()));
+        }
+        Hello::decode(data).map(|(hello, token)| (Some(hello), token.into()))
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("is_raw", &self.is_raw)
+            .field("hello", &self.hello)
+            .field("lending", &self.lending)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,147 @@
+//! What the crate needs of a runtime: to spawn, and to sleep on a descriptor or a timer.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use crate::driver::Reactor;
+use crate::{Error, Result};
+
+/// Where a [`Node`](crate::Node) runs its background work.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Runtime {
+    /// In tasks of this tokio runtime, which needs its I/O and time drivers.
+    #[cfg(feature = "tokio")]
+    Tokio(::tokio::runtime::Handle),
+    /// On async-io, in a thread for the node and one for each listener. Any executor can then run
+    /// the futures.
+    #[cfg(feature = "async-io")]
+    AsyncIo,
+}
+
+impl Runtime {
+    /// The caller's tokio runtime, else async-io.
+    pub(crate) fn current() -> Result<Self> {
+        let candidates = [
+            #[cfg(feature = "tokio")]
+            ::tokio::runtime::Handle::try_current()
+                .ok()
+                .map(Self::Tokio),
+            #[cfg(feature = "async-io")]
+            Some(Self::AsyncIo),
+        ];
+        candidates.into_iter().flatten().next().ok_or_else(|| {
+            Error::invalid(
+                "no tokio runtime is running here; name one with `NodeBuilder::runtime`, or enable the `async-io` feature",
+            )
+        })
+    }
+
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+        match self {
+            #[cfg(feature = "tokio")]
+            Self::Tokio(handle) => drop(handle.spawn(task)),
+            #[cfg(feature = "async-io")]
+            Self::AsyncIo => drop(spawn_thread(|| ::async_io::block_on(task))?),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn watch(&self, source: impl AsFd) -> Result<Sleeper> {
+        // A copy, because a reactor takes each descriptor once, and may outlive the source.
+        let descriptor = source.as_fd().try_clone_to_owned();
+        let reactor = descriptor.and_then(|descriptor| -> io::Result<Box<dyn Reactor>> {
+            Ok(match self {
+                #[cfg(feature = "tokio")]
+                Self::Tokio(handle) => {
+                    let _inside = handle.enter();
+                    Box::new(crate::tokio::Tokio::register(descriptor)?)
+                }
+                #[cfg(feature = "async-io")]
+                Self::AsyncIo => Box::new(crate::async_io::AsyncIo::register(descriptor)?),
+            })
+        });
+        reactor.map(Sleeper).map_err(cannot_wait)
+    }
+
+    /// Gives `None` if `deadline` passes first.
+    pub(crate) async fn until<F: Future>(&self, deadline: Instant, future: F) -> Option<F::Output> {
+        let mut future = std::pin::pin!(future);
+        let mut timer = std::pin::pin!(self.sleep_until(deadline));
+        poll_fn(|context| match future.as_mut().poll(context) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending => timer.as_mut().poll(context).map(|()| None),
+        })
+        .await
+    }
+
+    /// Looks a host name up in a thread of its own, because the system's resolver blocks.
+    pub(crate) async fn resolve(&self, name: String, deadline: Instant) -> Result<Vec<SocketAddr>> {
+        if let Ok(address) = name.parse() {
+            return Ok(vec![address]);
+        }
+        let action = format!("resolve `{name}`");
+        let (done, signal) = io::pipe().map_err(|cause| Error::io(&action, cause))?;
+        let mut sleeper = self.watch(&done)?;
+        let (answer, answered) = std::sync::mpsc::channel();
+        spawn_thread(move || {
+            let _ = answer.send(name.to_socket_addrs().map(Vec::from_iter));
+            drop(signal);
+        })?;
+        loop {
+            if let Ok(addresses) = answered.try_recv() {
+                return addresses.map_err(|cause| Error::io(action, cause));
+            }
+            if Instant::now() >= deadline {
+                return Err(Error::io(action, io::ErrorKind::TimedOut));
+            }
+            sleeper.sleep(Some(deadline)).await?;
+        }
+    }
+
+    async fn sleep_until(&self, deadline: Instant) {
+        match self {
+            #[cfg(feature = "tokio")]
+            Self::Tokio(handle) => {
+                let timer = {
+                    let _inside = handle.enter();
+                    ::tokio::time::sleep_until(deadline.into())
+                };
+                timer.await;
+            }
+            #[cfg(feature = "async-io")]
+            Self::AsyncIo => drop(::async_io::Timer::at(deadline).await),
+        }
+    }
+}
+
+/// A descriptor in a runtime's reactor.
+pub(crate) struct Sleeper(pub(crate) Box<dyn Reactor>);
+
+impl Sleeper {
+    /// Ready if the descriptor may have become readable since this was last ready, or at `deadline`.
+    pub(crate) fn poll(
+        &mut self,
+        context: &mut Context<'_>,
+        deadline: Option<Instant>,
+    ) -> Poll<Result<()>> {
+        (self.0.poll_either(context, deadline)).map_err(cannot_wait)
+    }
+
+    pub(crate) async fn sleep(&mut self, deadline: Option<Instant>) -> Result<()> {
+        poll_fn(|context| self.poll(context, deadline)).await
+    }
+}
+
+fn spawn_thread(body: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
+    let thread = std::thread::Builder::new().name("rdma-async".into());
+    (thread.spawn(body)).map_err(|cause| Error::io("start a thread", cause))
+}
+
+fn cannot_wait(cause: io::Error) -> Error {
+    Error::io("wait in the runtime's reactor", cause)
+}

@@ -1,0 +1,14 @@
+//! The protocol, with no I/O and no clock. `docs/async.md` describes it.
+
+mod flow;
+mod frame;
+mod hello;
+
+pub(crate) use flow::{Flow, Refund};
+pub(crate) use frame::{
+    Decline, Frame, HEADER_BYTES, Head, LeaseFrame, Notice, Release, Terms, Wish,
+};
+pub(crate) use hello::Hello;
+
+/// How the peer broke the protocol.
+pub(crate) type Violation = &'static str;
