@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use rdma_core::ProtectionDomain;
-use rustix::process::{Resource, getrlimit};
 
 use super::Allocator;
 use super::home::Link;
@@ -85,8 +84,5 @@ impl AllocatorBuilder {
 }
 
 fn default_budget(source: &Source) -> usize {
-    let limit = getrlimit(Resource::Memlock).current;
-    let limit = limit.and_then(|limit| usize::try_from(limit).ok());
-    let share = limit.unwrap_or(usize::MAX) / 2 / source.registrations_per_region();
-    share.clamp(PAGE, MAX_DEFAULT_BUDGET)
+    (source.lockable_bytes() / 2).clamp(PAGE, MAX_DEFAULT_BUDGET)
 }

@@ -72,7 +72,8 @@ impl Allocator {
 
     /// Allocates, waiting in line for as long as there is no room.
     ///
-    /// It also waits at the locked-memory limit, for as long as any of its buffers is in use.
+    /// It also waits at the locked-memory limit, if the request alone is within that limit and any
+    /// of the allocator's buffers is in use.
     #[inline]
     pub fn allocate(&self, request: impl Into<Request>) -> Allocation {
         let request = request.into();

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rdma_core::{Arena, Home, MemoryOptions, ProtectionDomain};
 
+use super::limit::{locked_memory_limit, may_lock};
 use super::mapping::{Mapping, Obtained};
 use super::{Backing, Pages};
 use crate::{Error, Statistics};
@@ -38,28 +39,27 @@ impl Source {
             }
         }
         let device_node = domain.device().attributes().numa_node;
-        // Huge pages are faulted in at once, which is what paging on demand is there to avoid.
-        let on_demand = backing.options.contains(MemoryOptions::ON_DEMAND);
         Self {
             domains,
-            pages: if on_demand {
-                Pages::Plain
-            } else {
-                backing.pages
-            },
+            pages: backing.pages,
             numa_node: backing.numa_node.unwrap_or(device_node),
             options: backing.options,
             totals: Totals::default(),
         }
     }
 
-    pub(crate) fn registrations_per_region(&self) -> usize {
-        self.domains.len()
+    /// The bytes that would use up the locked-memory limit, since each domain counts them again.
+    pub(crate) fn lockable_bytes(&self) -> usize {
+        locked_memory_limit() / self.domains.len()
     }
 
     /// Maps and registers `len` zeroed bytes at a multiple of `align`.
     pub(crate) fn map(&self, len: usize, align: usize, home: impl Home) -> Result<Arena, Error> {
-        let mapping = Mapping::new(len, align, self.pages, self.numa_node)
+        // Huge pages are faulted in at once. That defeats paging on demand, and a request that is
+        // bound to be refused must not fill the machine's memory first.
+        let will_pin = !self.options.contains(MemoryOptions::ON_DEMAND) && may_lock(len);
+        let pages = if will_pin { self.pages } else { Pages::Plain };
+        let mapping = Mapping::new(len, align, pages, self.numa_node)
             .map_err(|cause| rdma_core::Error::io(format!("map {len} bytes"), cause))?;
         self.register(mapping.obtained, mapping, home)
     }

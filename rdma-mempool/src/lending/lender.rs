@@ -237,7 +237,9 @@ impl<S: Stock> State<S> {
     fn is_worth_waiting(&self, error: &Error) -> bool {
         match error {
             Error::Exhausted { .. } => true,
-            Error::Core(rdma_core::Error::LockedMemory { .. }) => self.stock.expects_returns(),
+            Error::Core(rdma_core::Error::LockedMemory {
+                requested, limit, ..
+            }) => requested <= limit && self.stock.expects_returns(),
             _ => false,
         }
     }

@@ -7,7 +7,7 @@ use rdma_kit::mempool::{Allocator, Error, Request};
 use rdma_kit::{Buffer, registered_bytes};
 
 use super::allocator_with;
-use crate::support::{MIB, allocations, assert_mentions, domain, limit_locked_memory};
+use crate::support::{MIB, PATIENCE, allocations, assert_mentions, domain, limit_locked_memory};
 
 fn random_layout(random: &mut fastrand::Rng, budget: usize) -> Layout {
     let scale = random.u32(..=budget.ilog2());
@@ -75,9 +75,7 @@ fn requests_that_can_never_fit_are_refused_at_once() {
     let allocator = allocator_with(MIB + 100);
     assert_eq!(allocator.budget(), MIB);
     for len in [MIB + 1, usize::MAX - 1, usize::MAX] {
-        let error = allocator
-            .allocate_timeout(len, std::time::Duration::MAX)
-            .unwrap_err();
+        let error = allocator.allocate_timeout(len, PATIENCE).unwrap_err();
         assert!(matches!(error, Error::TooLarge { requested, budget: MIB } if requested == len));
     }
     let absurd = Layout::from_size_align(1, 1 << (usize::BITS - 2)).unwrap();

@@ -8,9 +8,10 @@ use rdma_kit::{
     Arena, Block, Buffer, DeviceBuffer, Home, MemoryOptions, Rights, Work, registered_bytes,
 };
 
+use super::allocator_with;
 use crate::support::harness::skip;
 use crate::support::{MIB, assert_mentions, domain, limit_locked_memory, pattern};
-use crate::verbs::{grant_settings, pair, pair_with};
+use crate::verbs::{grant_settings, pair, pair_with, require};
 
 fn two_mebibytes_on(backing: Backing) -> (Allocator, Buffer) {
     let builder = Allocator::builder(&domain()).budget(2 * MIB);
@@ -26,7 +27,7 @@ fn kernel_figure(path: &str, name: &str) -> usize {
     let text = std::fs::read_to_string(path).unwrap();
     let line = text.lines().find_map(|line| line.strip_prefix(name));
     line.map_or(0, |line| {
-        line.trim_matches([':', ' ', 'k', 'B'])
+        line.trim_matches([':', ' ', '\t', 'k', 'B'])
             .parse::<usize>()
             .unwrap()
             << 10
@@ -70,6 +71,16 @@ fn reserved_huge_pages_come_first() {
         skip("no huge page is reserved; the fallback worked");
     }
     assert_eq!(obtained, (2 * MIB, 0));
+}
+
+fn a_request_above_the_locked_memory_limit_touches_no_memory() {
+    let allocator = allocator_with(256 * MIB);
+    limit_locked_memory(MIB);
+    assert_mentions(
+        allocator.try_allocate(256 * MIB).unwrap_err(),
+        "cannot register 256 MiB",
+    );
+    assert!(kernel_figure("/proc/self/status", "VmHWM") < 128 * MIB);
 }
 
 fn memory_prefers_its_numa_node_and_works_without_it() {
@@ -198,6 +209,26 @@ fn memory_with_no_byte_view_is_divided_and_returns_with_its_last_share() {
     }
 }
 
+fn the_devices_own_memory_is_divided_from_address_zero() {
+    require("device memory", |limits| limits.device_memory > 0);
+    let allocator =
+        DeviceAllocator::new(DeviceBuffer::on_device(&domain(), 8192).unwrap()).unwrap();
+    let parts: Vec<_> = (0..10)
+        .map_while(|_| allocator.try_allocate(1024).ok())
+        .collect();
+    assert_eq!(parts.len(), 8);
+    parts
+        .iter()
+        .zip(0..)
+        .for_each(|(part, mark)| part.copy_in(0, &[mark; 1024]).unwrap());
+    for (part, mark) in parts.into_iter().zip(0..) {
+        let mut stored = [0xee; 1024];
+        part.copy_out(0, &mut stored).unwrap();
+        assert_eq!(stored, [mark; 1024]);
+    }
+    assert_eq!(allocator.try_allocate(8192).unwrap().address(), 0);
+}
+
 fn an_arena_refuses_what_would_share_memory() {
     struct Nowhere;
     impl Home for Nowhere {
@@ -227,10 +258,12 @@ roles!(TESTS:
     plain_pages_are_given_when_asked_for,
     transparent_huge_pages_are_reported_as_the_kernel_counts_them,
     reserved_huge_pages_come_first,
+    a_request_above_the_locked_memory_limit_touches_no_memory,
     memory_prefers_its_numa_node_and_works_without_it,
     one_buffer_works_on_each_device_that_it_is_registered_with,
     a_second_registration_that_fails_undoes_the_first,
     the_callers_memory_is_divided_where_it_lies,
     memory_with_no_byte_view_is_divided_and_returns_with_its_last_share,
+    the_devices_own_memory_is_divided_from_address_zero,
     an_arena_refuses_what_would_share_memory,
 );

@@ -6,7 +6,8 @@ use rdma_kit::mempool::{
     Allocator, Backing, Lease, LeaseError, LeaseId, LeasePolicy, LeaseTerms, Leases, Request,
 };
 use rdma_kit::{
-    Buffer, MemoryOptions, QueuePair, QueuePairBuilder, RemoteRegion, Rights, Status, Work,
+    Attributes, Buffer, MemoryOptions, QueuePair, QueuePairBuilder, QueueState, RemoteRegion,
+    Rights, Status, Work,
 };
 
 use crate::support::harness::skip;
@@ -71,13 +72,31 @@ impl Rig {
         ended.into_iter().map(|ended| ended.id).collect()
     }
 
-    /// The old queues are gone, with all that was in flight on them, when this returns.
+    /// The old queue pairs are gone, with all that was in flight on them, when this returns. The
+    /// new ones take over their path, because looking it up again is most of a round's time.
     fn reconnect(&mut self, settings: &QueuePairBuilder) {
-        for side in [&mut self.owner, &mut self.peer] {
-            *side = Side::in_domain(side.domain.clone(), settings);
-        }
-        join(&mut self.owner.queue_pair, &mut self.peer.queue_pair);
+        let [owner, peer] = [&mut self.owner, &mut self.peer].map(|side| {
+            let old = side.queue_pair.query().unwrap();
+            side.queue_pair = settings.build(&side.domain, &mut side.completions).unwrap();
+            (old, side.queue_pair.number())
+        });
+        connect_like(&mut self.owner.queue_pair, &owner.0, peer.1);
+        connect_like(&mut self.peer.queue_pair, &peer.0, owner.1);
     }
+}
+
+fn connect_like(queue_pair: &mut QueuePair, old: &Attributes, remote: u32) {
+    let mut receiving = Attributes::moving_to(QueueState::ReadyToReceive);
+    (receiving.path, receiving.mtu) = (old.path, old.mtu);
+    (receiving.remote_queue_pair, receiving.receive_packet) = (Some(remote), Some(0));
+    receiving.reads_served = old.reads_served;
+    receiving.receiver_not_ready_timer = old.receiver_not_ready_timer;
+    let mut sending = Attributes::moving_to(QueueState::ReadyToSend);
+    (sending.send_packet, sending.reads_issued) = (Some(0), old.reads_issued);
+    (sending.ack_timeout, sending.retries) = (old.ack_timeout, old.retries);
+    sending.receiver_not_ready_retries = old.receiver_not_ready_retries;
+    queue_pair.modify(&receiving).unwrap();
+    queue_pair.modify(&sending).unwrap();
 }
 
 fn in_each_way(policy: LeasePolicy, test: impl Fn(&mut Rig)) {
@@ -224,9 +243,10 @@ fn all_of_a_dead_peers_leases_are_reclaimed_and_no_others() {
 
 /// The peer keeps several writes in flight from before the expiry until one is refused. The memory
 /// is handed out again in between, by a dropped grant or a queued revocation in turn.
-fn race_writes_against_expiry(settings: &QueuePairBuilder) {
+fn race_writes_against_expiry(settings: QueuePairBuilder) {
     const LEN: usize = 1500;
     const IN_FLIGHT: usize = 3;
+    let settings = &settings.send_depth(8).receive_depth(1);
     let mut rig = Rig::new(settings, LeasePolicy::default());
     let source = rig.peer.holding(&[0xee; LEN]).freeze();
     let mut random = fastrand::Rng::with_seed(1);
@@ -261,16 +281,19 @@ fn race_writes_against_expiry(settings: &QueuePairBuilder) {
         });
         assert_eq!(refusal, Some(Status::RemoteAccess), "round {round}");
         rig.reconnect(settings);
+        for _ in 1..IN_FLIGHT {
+            assert_eq!(rig.peer.next().result, Err(Status::Flushed));
+        }
         assert!(reused[..] == [0; LEN], "round {round}");
     }
 }
 
 fn memory_never_changes_after_expiry_with_windows() {
-    race_writes_against_expiry(&with_windows());
+    race_writes_against_expiry(with_windows());
 }
 
 fn memory_never_changes_after_expiry_with_regions() {
-    race_writes_against_expiry(&QueuePair::builder().memory_windows(false));
+    race_writes_against_expiry(QueuePair::builder().memory_windows(false));
 }
 
 fn a_hundred_thousand_leases_need_no_thread_and_expire_apart() {

@@ -34,6 +34,9 @@ fn poll(allocation: &mut Allocation) -> Option<Buffer> {
     poll_with(allocation, Waker::noop()).map(Result::unwrap)
 }
 
+const _: () = shareable::<(Allocation, Allocator, Pool)>();
+const fn shareable<T: Send + Sync + 'static>() {}
+
 fn full_allocator() -> (Allocator, Vec<Buffer>) {
     let allocator = allocator_with(MIB);
     let held = (0..4)
@@ -118,8 +121,11 @@ fn a_wait_that_times_out_leaves_the_line() {
 fn at_the_locked_memory_limit_a_request_waits_only_while_that_can_help() {
     let allocator = allocator_with(MIB);
     limit_locked_memory(64 << 10);
-    let held = allocator.try_allocate(64 << 10).unwrap();
-    let [mut fitting, mut hopeless] = [1, MIB].map(|len| allocator.allocate(len));
+    let _not_the_allocators = Buffer::allocate(allocator.domain(), 32 << 10).unwrap();
+    let held = allocator.try_allocate(32 << 10).unwrap();
+    let above_the_limit = allocator.allocate_timeout(MIB / 2, PATIENCE);
+    assert_mentions(above_the_limit.unwrap_err(), "cannot register 512 KiB");
+    let [mut fitting, mut hopeless] = [1, 40 << 10].map(|len| allocator.allocate(len));
     assert!(poll(&mut fitting).is_none());
     drop(held);
     let fitting = poll(&mut fitting).unwrap();
