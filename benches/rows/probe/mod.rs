@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-pub use stopwatch::{Figures, Stopwatch};
+pub use stopwatch::{Figures, Stopwatch, time_connections};
 
 /// The bound on every wait.
 pub const PATIENCE: Duration = Duration::from_secs(20);

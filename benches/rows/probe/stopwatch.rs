@@ -2,16 +2,37 @@
 
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use hdrhistogram::Histogram;
 
 /// The clock costs as much as some operations, so it is read about this often.
 const READING_INTERVAL: Duration = Duration::from_micros(100);
+const MOST_CONNECTIONS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Figures {
     pub per_second: f64,
     /// p50 and p99, in seconds.
     pub percentiles: Option<[f64; 2]>,
+}
+
+/// Times connections one by one, until the time is up. They stay open, so no closing is timed.
+pub async fn time_connections<T>(
+    time: Duration,
+    mut connect: impl AsyncFnMut() -> Result<T>,
+) -> Result<Figures> {
+    let (start, mut times, mut open) = (Instant::now(), histogram(), Vec::new());
+    while open.is_empty() || open.len() < MOST_CONNECTIONS && start.elapsed() < time {
+        let before = Instant::now();
+        let connection = connect().await?;
+        times.saturating_record(before.elapsed().as_nanos() as u64);
+        open.push(connection);
+    }
+    std::mem::forget(open);
+    Ok(Figures {
+        per_second: 1e9 / times.mean(),
+        percentiles: Some(percentiles(&times)),
+    })
 }
 
 #[derive(Clone, Copy)]

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::probe::{Perftest, Probe, Ucx};
 
+const PAGE: u32 = 32 << 10;
 const MIB: u32 = 1 << 20;
 
 pub struct Row {
@@ -130,6 +131,45 @@ static ROWS: &[Row] = &[
         ours: Probe::Pair("rpc-rate-32"),
         baselines: &[Probe::Peer("rrppcc", "echo"), Probe::Peer("ruapc", "echo")],
         target: Some(5.0),
+    },
+    Row {
+        id: "async-latency",
+        title: "32 B ping-pong on tokio, round trip",
+        baseline_title: "`async-rdma`, in its faster mode",
+        unit: Unit::Microseconds,
+        ours: Probe::Pair("net-latency"),
+        baselines: &[
+            Probe::Peer("async-rdma", "latency"),
+            Probe::Peer("async-rdma", "latency-raw"),
+        ],
+        target: Some(0.25),
+    },
+    Row {
+        id: "async-bulk",
+        title: "Paged writes of 32 KiB pages",
+        baseline_title: "`ib_write_bw`",
+        unit: Unit::BytesPerSecond(PAGE),
+        ours: Probe::Pair("net-bulk"),
+        baselines: &[Probe::Perftest(Perftest::Bandwidth("ib_write_bw", PAGE))],
+        target: Some(0.95),
+    },
+    Row {
+        id: "async-connect",
+        title: "Time to connect",
+        baseline_title: "`async-rdma`, which sleeps for 1 s",
+        unit: Unit::Microseconds,
+        ours: Probe::Pair("net-connect"),
+        baselines: &[Probe::Peer("async-rdma", "connect")],
+        target: Some(0.1),
+    },
+    Row {
+        id: "async-connect-raw",
+        title: "Time to connect",
+        baseline_title: "`async-rdma` in raw mode: a bare QP",
+        unit: Unit::Microseconds,
+        ours: Probe::Pair("net-connect"),
+        baselines: &[Probe::Peer("async-rdma", "connect-raw")],
+        target: None,
     },
     Row {
         id: "soft-latency",
