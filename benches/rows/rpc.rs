@@ -28,8 +28,8 @@ pub fn polling() -> EndpointBuilder {
 
 pub fn listen() -> Result<(Endpoint, SocketAddr)> {
     let endpoint = polling()
-        .serve(ECHO, async |request| Ok(request.into_payload()))
-        .serve(TAKE, async |request| {
+        .serve_sync(ECHO, |request| Ok(request.into_payload()))
+        .serve_sync(TAKE, |request| {
             let number = payload::stamp_of(&request, LARGE_BYTES);
             Ok(payload::small(number.ok_or("a damaged request")?))
         })
