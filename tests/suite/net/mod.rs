@@ -1,9 +1,18 @@
 //! The connections of `rdma-async`.
 
+mod bad_peers;
+mod cancelling;
+#[cfg(feature = "cm")]
+mod cm;
 mod connecting;
+mod faults;
+mod leases;
+mod liveness;
+mod mesh;
 mod messages;
 mod paged;
 mod rig;
+mod streams;
 mod transfers;
 
 use crate::support::harness::Role;
@@ -11,13 +20,22 @@ use crate::support::harness::Role;
 pub fn tests() -> Vec<Role> {
     [
         connecting::TESTS,
+        #[cfg(feature = "cm")]
+        cm::TESTS,
         messages::TESTS,
         transfers::TESTS,
         paged::TESTS,
+        leases::TESTS,
+        streams::TESTS,
+        mesh::TESTS,
+        cancelling::TESTS,
+        liveness::TESTS,
+        bad_peers::TESTS,
+        faults::TESTS,
     ]
     .concat()
 }
 
 pub fn peers() -> Vec<Role> {
-    Vec::new()
+    [liveness::PEERS, mesh::PEERS].concat()
 }

@@ -155,3 +155,16 @@ pub fn require_soft0() {
 pub fn faults(node: &Node) -> Faults {
     Faults::of(node.device().as_raw()).expect("the device is soft0")
 }
+
+/// The bytes of the node's allocator that anything holds.
+pub fn in_use(node: &Node) -> usize {
+    node.allocator().statistics().in_use
+}
+
+/// An address of this host on which nothing listens.
+pub fn free_address() -> std::net::SocketAddr {
+    std::net::TcpListener::bind(LOOPBACK)
+        .unwrap()
+        .local_addr()
+        .unwrap()
+}

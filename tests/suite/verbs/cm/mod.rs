@@ -15,7 +15,7 @@ use crate::support::PATIENCE;
 use crate::support::harness::{check_for_leaks, pass_with_leaks, skip};
 
 /// The device's own address, so that no packet leaves this host.
-fn own_address(wanted: fn(&IpAddr) -> bool) -> SocketAddr {
+pub fn own_address(wanted: fn(&IpAddr) -> bool) -> SocketAddr {
     let device = Device::open_default().unwrap();
     if device.name() == "soft0" {
         skip("rdma_cm runs in the kernel, which does not know soft0");

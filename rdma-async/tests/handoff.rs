@@ -1,0 +1,153 @@
+//! The hand-off between futures and the driver, under every interleaving that loom can produce.
+//!
+//! The model has no timers, so a wake-up that only the end of a doze would cover is a deadlock.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use loom::future::block_on;
+use loom::sync::Mutex;
+use loom::thread;
+
+use handoff::{Machine, Shared, Signal, Wait, WaiterKey, Waiters};
+
+#[allow(dead_code, reason = "the model needs only part of it")]
+#[path = "../src/handoff.rs"]
+mod handoff;
+
+const TURNS_PER_POLL: u32 = 2;
+
+/// A completion queue: arming is for one later completion.
+#[derive(Default)]
+struct Device {
+    completions: u32,
+    armed: Option<Waker>,
+}
+
+#[derive(Default)]
+struct Engine {
+    device: Arc<Mutex<Device>>,
+    waiters: Waiters,
+    messages: u32,
+    readers: Signal,
+    is_over: bool,
+}
+
+impl Machine for Engine {
+    fn waiters(&mut self) -> &mut Waiters {
+        &mut self.waiters
+    }
+
+    fn turn(&mut self) -> bool {
+        let arrived = std::mem::take(&mut self.device.lock().unwrap().completions);
+        self.messages += arrived;
+        if arrived > 0 {
+            self.readers.raise(&mut self.waiters);
+        }
+        arrived > 0
+    }
+}
+
+struct Receiving;
+
+impl Wait<Engine> for Receiving {
+    type Output = ();
+
+    fn attempt(&mut self, engine: &mut Engine, me: WaiterKey) -> Poll<()> {
+        if engine.messages == 0 {
+            return engine.readers.pend(&mut engine.waiters, me);
+        }
+        engine.messages -= 1;
+        Poll::Ready(())
+    }
+}
+
+/// Poll, rest, poll again, sleep.
+fn drive(shared: &Shared<Engine>, now: Instant) {
+    block_on(poll_fn(|context| {
+        loop {
+            shared.with(|engine| {
+                if engine.waiters.rest_driver(context.waker(), now).is_none() {
+                    engine.device.lock().unwrap().armed = Some(context.waker().clone());
+                }
+            });
+            match shared.with(|engine| (engine.is_over, engine.turn())) {
+                (true, _) => return Poll::Ready(()),
+                (false, true) => {}
+                (false, false) => return Poll::Pending,
+            }
+        }
+    }));
+}
+
+fn receive(shared: &Shared<Engine>) {
+    block_on(handoff::wait(shared, Receiving));
+}
+
+/// Runs `program` beside the driver, while the device completes `messages` receives.
+fn check(messages: u32, program: fn(&Arc<Shared<Engine>>)) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    let now = Instant::now();
+    model.check(move || {
+        let engine = Engine::default();
+        let device = engine.device.clone();
+        // A future spins for one poll and a half, whatever the real clock says.
+        let shared = Arc::new(Shared::new(engine, Duration::from_nanos(1)));
+        let driver = thread::spawn({
+            let shared = shared.clone();
+            move || drive(&shared, now)
+        });
+        let completer = thread::spawn(move || {
+            let mut device = device.lock().unwrap();
+            device.completions += messages;
+            let armed = device.armed.take();
+            drop(device);
+            armed.into_iter().for_each(Waker::wake);
+        });
+        program(&shared);
+        completer.join().unwrap();
+        shared.with(|engine| {
+            engine.turn();
+            assert_eq!(engine.messages, 0);
+            assert!(!engine.waiters.any_is_parked());
+            engine.is_over = true;
+            engine.waiters.wake_driver();
+        });
+        driver.join().unwrap();
+    });
+}
+
+#[test]
+fn a_future_that_stops_spinning_hands_the_device_to_the_driver() {
+    check(1, |shared| receive(shared));
+}
+
+#[test]
+fn futures_on_two_threads_each_get_a_message() {
+    check(2, |shared| {
+        let other = thread::spawn({
+            let shared = shared.clone();
+            move || receive(&shared)
+        });
+        receive(shared);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_future_that_is_dropped_takes_no_wake_up_with_it() {
+    check(1, |shared| {
+        let is_received = {
+            let mut first = pin!(handoff::wait(shared, Receiving));
+            let mut context = std::task::Context::from_waker(Waker::noop());
+            (0..2).any(|_| first.as_mut().poll(&mut context).is_ready())
+        };
+        if !is_received {
+            receive(shared);
+        }
+    });
+}

@@ -1,0 +1,102 @@
+//! A peer that breaks the protocol. It is a raw connection whose token is a hello.
+
+use std::time::Duration;
+
+use rdma_kit::Rights;
+use rdma_kit::net::{Connection, Error, Listener, Node};
+
+use super::rig::*;
+use crate::support::{LOOPBACK, assert_mentions};
+
+/// 32 receives of 4 KiB, a window of 1 MiB, messages of up to 1 GiB, and a time-out of an hour.
+const HELLO: &[u8] = b"RNET\x01\x20\0\0\x10\0\0\0\0\x10\0\0\0\0\x40\0\0\0\0\x80\xee\x36\0\0\0";
+
+fn frame(kind: u8, words: &[u64], payload: &[u8]) -> Vec<u8> {
+    let words = words.iter().flat_map(|word| word.to_le_bytes());
+    [kind, 0, 0, 0, 0, 0, 0, 0]
+        .into_iter()
+        .chain(words)
+        .chain(payload.iter().copied())
+        .collect()
+}
+
+async fn impostor(node: &Node, listener: &Listener) -> (Connection, Connection) {
+    let client = node
+        .connect_with(listener.local_address(), &options().raw().token(HELLO))
+        .await;
+    (client.unwrap(), listener.accept().await.unwrap())
+}
+
+fn each_violation_ends_that_connection_alone() {
+    let (whole, first) = (frame(1, &[], &[0; 100]), frame(2, &[10], b"12345"));
+    let (request, lend) = (
+        frame(10, &[1, 8, 4, 1], b""),
+        frame(11, &[2, 8, 4, u64::MAX, 0], b""),
+    );
+    let violations = [
+        (vec![b"short".to_vec()], "malformed"),
+        (vec![frame(99, &[0], b"")], "malformed"),
+        (vec![frame(11, &[2, 8, 4, 1, u64::MAX], b"")], "malformed"),
+        (vec![b"\x06\0\x01\0\0\0\0\0".to_vec()], "returned more"),
+        (vec![b"\x06\0\0\0\x01\0\0\0".to_vec()], "returned more"),
+        (vec![frame(2, &[u64::MAX], b"")], "size limit"),
+        (vec![frame(3, &[], b"more")], "out of order"),
+        (vec![first.clone(), whole.clone()], "out of order"),
+        (
+            vec![first, frame(3, &[], b"123456")],
+            "longer than it announced",
+        ),
+        (vec![whole.clone(), whole.clone()], "beyond the window"),
+        (vec![frame(7, &[], b""), whole], "after it had finished"),
+        (vec![request.clone(), request], "misnumbered"),
+        (vec![frame(12, &[1], b"")], "not made"),
+        (vec![lend.clone(), lend], "twice"),
+    ];
+    on_one_runtime(async || {
+        let (here, there) = (Node::new().unwrap(), Node::new().unwrap());
+        let listener = there
+            .listen_with(LOOPBACK, &options().window(100))
+            .await
+            .unwrap();
+        let (client, server) = pair_on(&here, &there, &options()).await;
+        let idle = in_use(&there);
+        for (frames, reason) in &violations {
+            let (attacker, victim) = impostor(&here, &listener).await;
+            for frame in frames {
+                attacker.send(frame).await.unwrap();
+            }
+            assert_mentions(victim.closed().await.unwrap_err(), reason);
+        }
+        assert_eq!(in_use(&there), idle);
+        assert_works(&client, &server).await;
+    });
+}
+
+fn a_peer_that_never_releases_loses_its_leases_after_the_grace() {
+    on_one_runtime(async || {
+        let (here, there) = (Node::new().unwrap(), Node::new().unwrap());
+        let brief = options().lease_time(MOMENT).lease_grace(MOMENT);
+        let listener = there.listen_with(LOOPBACK, &brief).await.unwrap();
+        let (hoarder, owner) = impostor(&here, &listener).await;
+        let idle = in_use(&there);
+        let century = Duration::from_secs(1 << 32).as_micros() as u64;
+        hoarder
+            .send(&frame(10, &[1, 8, 4, century], b""))
+            .await
+            .unwrap();
+        assert_eq!(next(&hoarder).await[0], 11, "it lends");
+        let mut offer = owner
+            .offer(holding(&owner, b"mine"), Rights::READ)
+            .await
+            .unwrap();
+        let ended = offer.returned().await.unwrap_err();
+        assert!(matches!(ended.error, Error::LeaseExpired));
+        assert_eq!(&ended.memory.unwrap()[..], b"mine");
+        eventually("the request's memory is back", || in_use(&there) == idle).await;
+    });
+}
+
+roles!(TESTS:
+    each_violation_ends_that_connection_alone,
+    a_peer_that_never_releases_loses_its_leases_after_the_grace,
+);

@@ -1,0 +1,177 @@
+//! Peers that die, freeze or come back.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join, join_all, join5};
+use rdma_kit::Rights;
+use rdma_kit::net::{Connection, Error, Node};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::rig::*;
+use crate::support::peer::{Peer, announce};
+use crate::support::{LOOPBACK, PATIENCE, assert_mentions};
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+fn echoing_listener() {
+    on_one_runtime(async || {
+        let listener = Node::new()
+            .unwrap()
+            .listen_with(LOOPBACK, &options())
+            .await
+            .unwrap();
+        announce(listener.local_address());
+        while let Ok(connection) = listener.accept().await {
+            tokio::spawn(async move {
+                while let Ok(Some(message)) = connection.receive().await {
+                    let _ = connection.send(&message).await;
+                }
+            });
+        }
+    });
+}
+
+async fn assert_echoes(connection: &Connection) {
+    connection.send(b"echo").await.unwrap();
+    assert_eq!(&next(connection).await[..], b"echo");
+}
+
+fn a_killed_peer_fails_every_pending_operation_and_no_other_connection() {
+    on_each_runtime(async || {
+        let (mut victim, survivor) = (
+            Peer::spawn("echoing_listener"),
+            Peer::spawn("echoing_listener"),
+        );
+        let node = Node::new().unwrap();
+        // No heartbeat is missed in the time that the test has, so only the exit can tell.
+        let patient = options().peer_timeout(100 * PATIENCE).send_depth(8);
+        let other = node.connect_with(survivor.address, &patient).await.unwrap();
+        let idle = in_use(&node);
+        let doomed = node.connect_with(victim.address, &patient).await.unwrap();
+        let remote = doomed.request_memory(10_000, Rights::READ).await.unwrap();
+        let mut offer = doomed
+            .offer(holding(&doomed, b"lent"), Rights::READ)
+            .await
+            .unwrap();
+        let reading = join_all((0..20).map(async |_| {
+            let mut buffer = empty(&doomed, 10_000);
+            for _ in 0..1_000_000 {
+                match doomed.read(buffer, &remote).await {
+                    Ok(read) => buffer = read,
+                    Err(failed) => return failed.memory.map(|_| failed.error),
+                }
+            }
+            None
+        }));
+        let killing = async {
+            pause(MOMENT).await;
+            victim.kill();
+        };
+        let pending = join5(
+            reading,
+            doomed.receive(),
+            doomed.next_offer(),
+            doomed.closed(),
+            offer.returned(),
+        );
+        let ((reads, received, offered, closed, returned), ()) = join(pending, killing).await;
+        let returned = returned.unwrap_err();
+        assert_eq!(&returned.memory.unwrap()[..], b"lent");
+        let later = [doomed.send(b"late").await.err(), remote.renew().await.err()];
+        let others = [
+            received.err(),
+            offered.err(),
+            closed.err(),
+            Some(returned.error),
+        ];
+        for error in reads.into_iter().chain(others).chain(later) {
+            assert!(matches!(error, Some(Error::Disconnected(_))), "{error:?}");
+        }
+        assert_eq!(in_use(&node), idle);
+        assert_echoes(&other).await;
+    });
+}
+
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
+fn a_frozen_peer_is_noticed_with_an_idle_processor_and_a_quiet_one_is_not_blamed() {
+    on(&[Executor::TokioThreads, Executor::AsyncIo], async || {
+        let (frozen, quiet) = (
+            Peer::spawn("echoing_listener"),
+            Peer::spawn("echoing_listener"),
+        );
+        let (node, options) = (Node::new().unwrap(), options().peer_timeout(TIMEOUT));
+        let healthy = node.connect_with(quiet.address, &options).await.unwrap();
+        let doomed = node.connect_with(frozen.address, &options).await.unwrap();
+        assert_echoes(&doomed).await;
+        frozen.freeze();
+        let (start, spent) = (Instant::now(), processor_time());
+        assert_mentions(doomed.receive().await.unwrap_err(), "silent for 1s");
+        assert!(start.elapsed() > TIMEOUT / 2);
+        assert!(
+            processor_time() - spent < start.elapsed() / 4,
+            "the process did not sleep"
+        );
+        pause(TIMEOUT / 4).await;
+        assert_echoes(&healthy).await;
+    });
+}
+
+fn closing_gives_up_on_a_peer_that_takes_nothing() {
+    on_one_runtime(async || {
+        let (client, server) = pair_with(&options().window(1).peer_timeout(TIMEOUT)).await;
+        let remote = client.request_memory(0, Rights::WRITE).await.unwrap();
+        client.send(b"fills the window").await.unwrap();
+        let (written, closed) = join(
+            client.write_with_immediate(empty(&client, 0), &remote, 1),
+            client.close(),
+        )
+        .await;
+        assert_mentions(closed.unwrap_err(), "did not take the last messages");
+        assert!(written.is_err());
+        assert_eq!(&next(&server).await[..], b"fills the window");
+        assert!(server.receive().await.is_err());
+    });
+}
+
+fn both_sides_dial_at_once_and_get_matched_pairs() {
+    on_one_runtime(async || {
+        let (nodes, small) = (
+            [(); 2].map(|()| Node::new().unwrap()),
+            options().receives(4).send_depth(8),
+        );
+        let listeners = join_all(nodes.iter().map(|node| node.listen_with(LOOPBACK, &small))).await;
+        let listeners = Vec::from_iter(listeners.into_iter().map(Result::unwrap));
+        let is_soft = nodes[0].device().name() == rdma_kit::soft::DEVICE_NAME;
+        for round in 0..if is_soft { 100u32 } else { 10 } {
+            join_all([(0, 1), (1, 0)].map(async |(from, to): (usize, usize)| {
+                let name = format!("{round} from {from}");
+                let options = small.clone().token(&*name);
+                let client = nodes[from]
+                    .connect_with(listeners[to].local_address(), &options)
+                    .await
+                    .unwrap();
+                let server = listeners[to].accept().await.unwrap();
+                server.send(server.peer_token()).await.unwrap();
+                assert_eq!(&next(&client).await[..], name.as_bytes());
+            }))
+            .await;
+        }
+        eventually("no connection is left", || {
+            nodes
+                .iter()
+                .all(|node| node.connections() + in_use(node) == 0)
+        })
+        .await;
+    });
+}
+
+roles!(TESTS:
+    a_killed_peer_fails_every_pending_operation_and_no_other_connection,
+    a_frozen_peer_is_noticed_with_an_idle_processor_and_a_quiet_one_is_not_blamed,
+    closing_gives_up_on_a_peer_that_takes_nothing,
+    both_sides_dial_at_once_and_get_matched_pairs,
+);
+roles!(PEERS: echoing_listener);
