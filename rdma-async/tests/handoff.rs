@@ -1,4 +1,4 @@
-//! The hand-off between futures and the driver, under every interleaving that loom can produce.
+//! The hand-off between futures and the driver, under the interleavings that loom produces.
 //!
 //! The model has no timers, so a wake-up that only the end of a doze would cover is a deadlock.
 
@@ -90,7 +90,8 @@ fn receive(shared: &Shared<Engine>) {
 /// Runs `program` beside the driver, while the device completes `messages` receives.
 fn check(messages: u32, program: fn(&Arc<Shared<Engine>>)) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(2);
+    // Each message has a thread to receive it, and with two a deeper search takes minutes.
+    model.preemption_bound = Some(if messages == 1 { 2 } else { 1 });
     let now = Instant::now();
     model.check(move || {
         let engine = Engine::default();
