@@ -87,11 +87,13 @@ fn receive(shared: &Shared<Engine>) {
     block_on(handoff::wait(shared, Receiving));
 }
 
-/// Runs `program` beside the driver, while the device completes `messages` receives.
-fn check(messages: u32, program: fn(&Arc<Shared<Engine>>)) {
+/// Runs `program` in a thread for each message, beside the driver and the device.
+fn check(messages: u32, program: fn(&Shared<Engine>)) {
     let mut model = loom::model::Builder::new();
-    // Each message has a thread to receive it, and with two a deeper search takes minutes.
-    model.preemption_bound = Some(if messages == 1 { 2 } else { 1 });
+    // Each message has a thread to receive it. `LOOM_MAX_PREEMPTIONS` asks for a deeper search.
+    model
+        .preemption_bound
+        .get_or_insert(if messages == 1 { 2 } else { 1 });
     let now = Instant::now();
     model.check(move || {
         let engine = Engine::default();
@@ -102,15 +104,21 @@ fn check(messages: u32, program: fn(&Arc<Shared<Engine>>)) {
             let shared = shared.clone();
             move || drive(&shared, now)
         });
-        let completer = thread::spawn(move || {
+        let complete = move || {
             let mut device = device.lock().unwrap();
             device.completions += messages;
             let armed = device.armed.take();
             drop(device);
             armed.into_iter().for_each(Waker::wake);
-        });
-        program(&shared);
-        completer.join().unwrap();
+        };
+        let receivers = Vec::from_iter((0..messages).map(|_| {
+            let shared = shared.clone();
+            thread::spawn(move || program(&shared))
+        }));
+        complete();
+        receivers
+            .into_iter()
+            .for_each(|receiver| receiver.join().unwrap());
         shared.with(|engine| {
             engine.turn();
             assert_eq!(engine.messages, 0);
@@ -124,19 +132,12 @@ fn check(messages: u32, program: fn(&Arc<Shared<Engine>>)) {
 
 #[test]
 fn a_future_that_stops_spinning_hands_the_device_to_the_driver() {
-    check(1, |shared| receive(shared));
+    check(1, receive);
 }
 
 #[test]
 fn futures_on_two_threads_each_get_a_message() {
-    check(2, |shared| {
-        let other = thread::spawn({
-            let shared = shared.clone();
-            move || receive(&shared)
-        });
-        receive(shared);
-        other.join().unwrap();
-    });
+    check(2, receive);
 }
 
 #[test]

@@ -70,8 +70,6 @@ pub fn on(executors: &[Executor], test: impl AsyncFn()) {
 /// The reactors keep descriptors for good, so leaks are counted from after their first use.
 pub fn without_leaks(body: impl FnOnce()) {
     drop(tokio_runtime(&mut Builder::new_current_thread()));
-    // This also has async-io drop the wakers of cancelled timers, which keep tokio's descriptors.
-    let turn_async_io = || async_io::block_on(pause(Duration::from_millis(1)));
     turn_async_io();
     check_for_leaks(|| {
         body();
@@ -82,6 +80,12 @@ pub fn without_leaks(body: impl FnOnce()) {
         }));
     });
     pass_with_leaks();
+}
+
+/// Starts its reactor, and has it drop the wakers of cancelled timers, which keep tokio's descriptors.
+fn turn_async_io() {
+    let (socket, _other) = async_io::Async::<std::os::unix::net::UnixStream>::pair().unwrap();
+    async_io::block_on(socket.writable()).unwrap();
 }
 
 pub async fn within<F: Future>(limit: Duration, future: F) -> Option<F::Output> {
