@@ -155,58 +155,73 @@ impl<R> Call<R> {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, waker: &Waker) -> Result<(), CallError> {
-        let (state, draft) = (self.session.state(), &self.draft);
-        let depth = self.depth.max(state.agenda.depth.get());
-        let timing = draft.limit.starting_now();
-        state
-            .agenda
-            .count(|statistics| statistics.calls_started += 1);
-        let is_plain = draft.extras.is_none() && draft.unfit.is_none();
-        let mut replaced = None;
-        if is_plain && timing.is_none_or(|(_, left)| !left.is_zero()) {
-            let mut protocol = state.protocol.borrow_mut();
-            let head = (draft.method, depth);
-            if let Some(call) =
-                protocol.start_small(head, &draft.body, timing, waker, &mut replaced)
-            {
-                let is_full = protocol.has_full_batch();
-                drop(protocol);
-                self.stage = Stage::Started(call);
-                self.draft.body.release();
-                state.mark_busy();
-                if is_full {
-                    state.agenda.flush(state.key.get());
-                }
-                return Ok(());
-            }
+        let started = match self.draft.limit {
+            Limit::None => self.start_untimed(waker),
+            _ => self.start_timed(waker),
+        };
+        if started {
+            return Ok(());
         }
-        self.start_slowly(depth, timing, waker)
+        self.start_slowly(waker)
+    }
+
+    #[inline]
+    fn start_untimed(&mut self, waker: &Waker) -> bool {
+        self.start_small(None, waker)
     }
 
     #[inline(never)]
-    fn start_slowly(
-        &mut self,
-        depth: Depth,
-        timing: Option<(Instant, Duration)>,
-        waker: &Waker,
-    ) -> Result<(), CallError> {
+    fn start_timed(&mut self, waker: &Waker) -> bool {
+        let timing = self.draft.limit.starting_now();
+        timing.is_some_and(|(_, left)| !left.is_zero()) && self.start_small(timing, waker)
+    }
+
+    /// Gives false if the call needs the slow way.
+    #[inline(always)]
+    fn start_small(&mut self, timing: Option<(Instant, Duration)>, waker: &Waker) -> bool {
+        let (state, draft) = (self.session.state(), &mut self.draft);
+        if draft.extras.is_some() || draft.unfit.is_some() {
+            return false;
+        }
+        let head = (draft.method, self.depth.max(state.agenda.depth.get()));
+        let mut replaced = None;
+        let mut protocol = state.protocol.borrow_mut();
+        let Some(call) = protocol.start_small(head, &draft.body, timing, waker, &mut replaced)
+        else {
+            return false;
+        };
+        let is_full = protocol.has_full_batch();
+        drop(protocol);
+        self.stage = Stage::Started(call);
+        draft.body.release();
+        (state.agenda).count(|statistics| statistics.calls_started += 1);
+        state.mark_busy();
+        if is_full {
+            state.agenda.flush(state.key.get());
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn start_slowly(&mut self, waker: &Waker) -> Result<(), CallError> {
+        let agenda = &self.session.state().agenda;
+        agenda.count(|statistics| statistics.calls_started += 1);
         self.stage = Stage::Finished;
-        let started = self.hand_over(depth, timing, waker);
+        let started = self.hand_over(waker);
         self.stage =
             Stage::Started(started.map_err(|cause| self.failed(CallError::NotSent(cause)))?);
         self.session.state().mark_busy();
         Ok(())
     }
 
-    fn hand_over(
-        &mut self,
-        depth: Depth,
-        timing: Option<(Instant, Duration)>,
-        waker: &Waker,
-    ) -> Result<CallId, Cause> {
+    fn hand_over(&mut self, waker: &Waker) -> Result<CallId, Cause> {
         let (state, draft) = (self.session.state(), &mut self.draft);
+        let (depth, timing) = (
+            self.depth.max(state.agenda.depth.get()),
+            draft.limit.starting_now(),
+        );
         let (body, mut extras) = (std::mem::take(&mut draft.body), draft.extras.take());
         let landing = extras.as_ref().and_then(|extras| extras.landing.as_ref());
         if let Some(unfit) = draft.unfit.take() {

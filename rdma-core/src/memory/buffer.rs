@@ -193,7 +193,7 @@ impl Buffer {
 
     /// Sets the length that a device reported, which is not trusted to fit, and gives it.
     #[inline]
-    pub(super) fn set_filled(&mut self, len: usize) -> usize {
+    pub(crate) fn set_filled(&mut self, len: usize) -> usize {
         self.len = self.capacity().min(len);
         self.len
     }

@@ -200,6 +200,21 @@ impl Memory {
     }
 }
 
+impl Buffer {
+    /// The short way to describe most receives: the whole capacity, if it is ordinary memory of
+    /// `domain` that one range can name.
+    #[inline(always)]
+    pub(crate) fn pinned_room(&self, domain: &ProtectionDomain) -> Option<sys::ibv_sge> {
+        let keys = self.keys();
+        let is_ordinary = keys.domain == *domain && keys.access & sys::IBV_ACCESS_ON_DEMAND == 0;
+        (is_ordinary && (1..=i32::MAX as usize).contains(&self.capacity())).then(|| sys::ibv_sge {
+            addr: self.start().expose_provenance() as u64,
+            length: self.capacity() as u32,
+            lkey: keys.local,
+        })
+    }
+}
+
 impl Segment<'_> {
     #[inline]
     pub(crate) fn is_on_demand(&self) -> bool {

@@ -1,11 +1,12 @@
 //! The work queues of one completion queue: whose slots a device's entry retires.
 
 use std::any::Any;
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rdma_sys_gen as sys;
+use rustc_hash::FxHashMap;
 
 use super::raw_completion_queue::{Entry, RawCompletionQueue};
 use super::ring::{Consumer, Producer, ring};
@@ -13,7 +14,7 @@ use super::slot::{Kind, Slot, Slots, Ticket, WorkId};
 use super::{Completion, Operation, Status};
 use crate::error::invalid;
 use crate::grant::Windows;
-use crate::{Error, Memory, Result};
+use crate::{Buffer, Error, Memory, Result};
 
 /// The queue pair, or the shared receive queue, that a work queue is part of.
 #[derive(Clone)]
@@ -57,11 +58,25 @@ struct SharedReceives {
     tickets: Producer<Ticket>,
 }
 
+/// A queue pair that may take shared receives.
+struct Taker {
+    queue: usize,
+    user_data: u64,
+    datagrams: bool,
+}
+
+/// A receive that has nothing to report but its bytes.
+pub(super) struct Message {
+    pub(super) user_data: u64,
+    pub(super) tag: u64,
+    pub(super) buffer: Buffer,
+}
+
 pub(super) struct Attachments {
     by_queue: Vec<Option<Attachment>>,
     vacant: Vec<usize>,
     /// The work queue that was attached last for each queue pair's number.
-    by_number: HashMap<u32, usize>,
+    by_number: FxHashMap<u32, Taker>,
     generation: u16,
     unreserved: u32,
 }
@@ -71,7 +86,7 @@ impl Attachments {
         Self {
             by_queue: Vec::new(),
             vacant: Vec::new(),
-            by_number: HashMap::new(),
+            by_number: FxHashMap::default(),
             generation: 0,
             unreserved: capacity,
         }
@@ -102,8 +117,13 @@ impl Attachments {
         }
         self.generation = self.generation.wrapping_add(1);
         self.unreserved -= depth;
+        let taker = Taker {
+            queue,
+            user_data: owner.user_data,
+            datagrams: owner.datagrams,
+        };
         self.by_number
-            .extend(owner.number.map(|number| (number, queue)));
+            .extend(owner.number.map(|number| (number, taker)));
         let (id, ended, (producer, slots)) = (
             WorkId::new(queue, self.generation),
             Arc::<AtomicBool>::default(),
@@ -138,9 +158,46 @@ impl Attachments {
         supply
     }
 
+    /// The short way for most entries: a plain message in the oldest receive's buffer. It changes
+    /// nothing if it gives `None`.
+    #[inline(always)]
+    pub(super) fn retire_message(&mut self, entry: &Entry) -> Option<Message> {
+        let id = WorkId(entry.raw.wr_id);
+        if !entry.is_plain_message() {
+            return None;
+        }
+        let queue = self.by_queue.get_mut(id.queue())?.as_mut()?;
+        if queue.id != id.first() || queue.owner.datagrams {
+            return None;
+        }
+        let (sequence, slot) = queue.slots.front()?;
+        let (Kind::Receive(ticket), Some(Memory::Buffer(_))) = (slot.kind, &slot.memory) else {
+            return None;
+        };
+        let user_data = match &mut queue.shared {
+            None if sequence == id.sequence() => queue.owner.user_data,
+            Some(shared) if ticket == id.sequence() => {
+                let taker = self.by_number.get(&entry.raw.qp_num);
+                let user_data = taker.filter(|taker| !taker.datagrams)?.user_data;
+                shared.tickets.push_if_room(ticket);
+                user_data
+            }
+            _ => return None,
+        };
+        let (tag, memory) = (slot.tag, slot.memory.take());
+        queue.slots.forget_while(1, |_| true);
+        let mut buffer = memory?.into_buffer()?;
+        buffer.set_filled(entry.raw.byte_len as usize);
+        Some(Message {
+            user_data,
+            tag,
+            buffer,
+        })
+    }
+
     /// Retires the oldest request that `entry` proves finished, and sets `used_up` unless there
     /// are more. One entry also stands for every unsignaled send before its own.
-    #[inline(always)]
+    #[inline]
     pub(super) fn retire(&mut self, entry: &Entry, used_up: &mut bool) -> Option<Completion> {
         *used_up = true;
         let id = WorkId(entry.raw.wr_id);
@@ -153,13 +210,7 @@ impl Attachments {
             return self.retire_shared(id, entry);
         }
         let mut position = queue.slots.position(id.sequence())?;
-        while position > 0
-            && queue
-                .slots
-                .discard_if(|slot| matches!(slot.kind, Kind::Silent(_)))
-        {
-            position -= 1;
-        }
+        position -= queue.slots.forget_while(position, Slot::is_void);
         let slot = queue.slots.pop()?;
         if position > 0 {
             *used_up = false;
@@ -179,8 +230,7 @@ impl Attachments {
         let queue = self
             .by_number
             .get(&entry.raw.qp_num)
-            .copied()
-            .unwrap_or(id.queue());
+            .map_or(id.queue(), |taker| taker.queue);
         self.by_queue[queue].as_ref()?.owner.complete(
             slot,
             Status::check(entry.raw.status),
@@ -217,10 +267,11 @@ impl Attachments {
         };
         self.unreserved += reserved;
         self.vacant.push(queue);
-        if let Some(number) = owner
-            .number
-            .filter(|number| self.by_number.get(number) == Some(&queue))
-        {
+        if let Some(number) = owner.number.filter(|number| {
+            self.by_number
+                .get(number)
+                .is_some_and(|it| it.queue == queue)
+        }) {
             self.by_number.remove(&number);
         }
         let overtaken = shared

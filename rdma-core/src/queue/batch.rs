@@ -51,13 +51,13 @@ impl<'a, T: Transport> Batch<'a, T> {
 
     /// Posts the requests. If the device stops midway, those before that point complete as usual
     /// and the memory of the others is returned, in order.
-    #[inline]
+    #[inline(always)]
     #[doc(alias = "ibv_post_send")]
     pub fn submit(self) -> Result<(), Refused<Vec<Memory>>> {
-        ManuallyDrop::new(self)
-            .queue
-            .as_deref_mut()
-            .map_or(Ok(()), SendQueue::submit)
+        match &mut ManuallyDrop::new(self).queue {
+            Some(queue) => queue.submit(),
+            None => Ok(()),
+        }
     }
 }
 

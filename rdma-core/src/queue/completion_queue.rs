@@ -14,7 +14,7 @@ use super::raw_completion_queue::{Entries, RawCompletionQueue};
 use super::raw_queue_pair::RawQueuePair;
 use super::ring::Consumer;
 use super::slot::{Slots, Ticket};
-use super::{Completion, CompletionChannel, CompletionQueueBuilder};
+use super::{Completion, CompletionChannel, CompletionQueueBuilder, Operation};
 use crate::error::invalid;
 use crate::{Device, Error, Result, wait};
 
@@ -190,7 +190,7 @@ impl CompletionQueue {
     }
 
     /// Tells whether there is anything to iterate.
-    #[inline]
+    #[inline(always)]
     fn refill(&mut self) -> Result<bool> {
         if self.raw.needs_tidying.load(Ordering::Relaxed) {
             self.tidy()?;
@@ -198,7 +198,7 @@ impl CompletionQueue {
         Ok(!self.unread.is_empty() || !self.backlog.is_empty() || self.poll_device()? > 0)
     }
 
-    #[inline]
+    #[inline(always)]
     #[allow(unsafe_code, reason = "polls the device")]
     fn poll_device(&mut self) -> Result<usize> {
         // SAFETY: only this handle polls, and it is borrowed exclusively.
@@ -207,6 +207,30 @@ impl CompletionQueue {
     }
 
     #[inline(always)]
+    fn next_message(&mut self) -> Option<Completion> {
+        let entry = self.entries.get(self.unread.start);
+        let message = self.attachments.retire_message(&entry)?;
+        self.unread.start += 1;
+        Some(Completion {
+            user_data: message.user_data,
+            tag: message.tag,
+            operation: Operation::Receive,
+            result: Ok(()),
+            memory: Some(message.buffer.into()),
+            length: entry.raw.byte_len,
+            immediate: None,
+            invalidated: None,
+            sender: None,
+            timestamp: entry.timestamp,
+        })
+    }
+
+    #[inline(never)]
+    fn next_other(&mut self) -> Option<Completion> {
+        (self.backlog.pop_front()).or_else(|| self.next_from_entries())
+    }
+
+    #[inline]
     fn next_from_entries(&mut self) -> Option<Completion> {
         while !self.unread.is_empty() {
             let mut used_up = true;
@@ -286,9 +310,17 @@ impl Iterator for Completions<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Completion> {
-        if !self.queue.backlog.is_empty() {
-            return self.queue.backlog.pop_front();
+        let queue = &mut *self.queue;
+        if queue.backlog.is_empty() {
+            if queue.unread.is_empty() {
+                return None;
+            }
+            if let Some(message) = queue.next_message() {
+                return Some(message);
+            }
         }
-        self.queue.next_from_entries()
+        // Field by field, so that a message's completion need not be in memory for this one's sake.
+        let other = queue.next_other()?;
+        Some(Completion { ..other })
     }
 }

@@ -108,7 +108,7 @@ impl<T: Transport> QueuePair<T> {
     }
 
     /// Posts one request. A refusal gives its memory back, and there is no completion.
-    #[inline]
+    #[inline(always)]
     #[doc(alias = "ibv_post_send")]
     pub fn post(&mut self, work: Work<'_, T>) -> Result<(), Refused<Option<Memory>>> {
         let mut batch = self.batch();
@@ -149,7 +149,7 @@ impl<T: Transport> QueuePair<T> {
     }
 
     /// Offers memory for the next message. A buffer's whole capacity is used.
-    #[inline]
+    #[inline(always)]
     #[doc(alias = "ibv_post_recv")]
     pub fn receive(
         &mut self,

@@ -175,6 +175,16 @@ impl Entries {
     }
 }
 
+impl Entry<'_> {
+    /// Whether it is a successful receive of a send that carried nothing but bytes.
+    #[inline(always)]
+    pub(super) fn is_plain_message(&self) -> bool {
+        self.raw.status == sys::IBV_WC_SUCCESS
+            && self.raw.opcode == sys::IBV_WC_RECV
+            && self.raw.wc_flags & (sys::IBV_WC_WITH_IMM | self.invalidated_flag) == 0
+    }
+}
+
 /// These are defined only for a receive that succeeded.
 impl Entry<'_> {
     #[inline]

@@ -72,6 +72,18 @@ impl ReceiveQueue {
 
     #[inline(always)]
     pub(super) fn post(&mut self, memory: Memory, tag: u64) -> Result<(), Refused<Option<Memory>>> {
+        let Memory::Buffer(buffer) = memory else {
+            return self.post_any(memory, tag);
+        };
+        match buffer.pinned_room(&self.domain).filter(|_| self.room() > 0) {
+            // SAFETY: there is room, and the range is the buffer's own.
+            Some(mut range) => unsafe { self.post_described(buffer.into(), &mut range, 1, tag) },
+            None => self.post_any(buffer.into(), tag),
+        }
+    }
+
+    #[inline(never)]
+    fn post_any(&mut self, memory: Memory, tag: u64) -> Result<(), Refused<Option<Memory>>> {
         let described = if self.room() == 0 {
             Err(Error::QueueFull)
         } else {
@@ -95,6 +107,21 @@ impl ReceiveQueue {
                 });
             }
         };
+        let list = self.ranges.as_mut_ptr();
+        // SAFETY: there is room, and `describe` wrote the ranges.
+        unsafe { self.post_described(memory, list, ranges, tag) }
+    }
+
+    /// # Safety
+    /// There must be room, and `list` must point to `ranges` writable ranges within `memory`.
+    #[inline(always)]
+    unsafe fn post_described(
+        &mut self,
+        memory: Memory,
+        list: *mut sys::ibv_sge,
+        ranges: usize,
+        tag: u64,
+    ) -> Result<(), Refused<Option<Memory>>> {
         let ticket = match &mut self.target {
             ReceiveTarget::Own(_) => None,
             ReceiveTarget::Shared {
@@ -114,7 +141,7 @@ impl ReceiveQueue {
             wr_id: self.slots.id.with_sequence(ticket.unwrap_or(sequence)),
             next: ptr::null_mut(),
             num_sge: ranges as i32,
-            sg_list: self.ranges.as_mut_ptr(),
+            sg_list: list,
         };
         let mut refused = ptr::null_mut();
         // SAFETY: the target is live, and the memory is in the ring until it completes.

@@ -16,6 +16,7 @@ pub(super) type Sequence = u32;
 
 /// The cells from `tail` up to `head` are initialised and belong to the consumer.
 struct Ring<T> {
+    /// Its length is a power of two.
     cells: Box<[UnsafeCell<MaybeUninit<T>>]>,
     head: AtomicU32,
     tail: AtomicU32,
@@ -27,9 +28,9 @@ unsafe impl<T: Send> Sync for Ring<T> {}
 impl<T> Ring<T> {
     #[inline]
     fn cell(&self, sequence: Sequence) -> *mut T {
-        self.cells[sequence as usize & (self.cells.len() - 1)]
-            .get()
-            .cast()
+        let index = sequence as usize & (self.cells.len() - 1);
+        // SAFETY: there is at least one cell, and the mask keeps the index below their number.
+        unsafe { self.cells.get_unchecked(index) }.get().cast()
     }
 }
 
@@ -61,7 +62,8 @@ pub(super) fn ring<T>(depth: u32) -> (Producer<T>, Consumer<T>) {
 }
 
 fn starting_at<T>(depth: u32, first: Sequence) -> (Producer<T>, Consumer<T>) {
-    let cells = (0..depth.next_power_of_two()).map(|_| UnsafeCell::new(MaybeUninit::uninit()));
+    let cells =
+        (0..(depth as usize).next_power_of_two()).map(|_| UnsafeCell::new(MaybeUninit::uninit()));
     let ring = Arc::new(Ring {
         cells: cells.collect(),
         head: first.into(),
@@ -106,6 +108,7 @@ impl<T> Producer<T> {
         self.ring.head.store(self.next, Ordering::Release);
     }
 
+    #[inline(always)]
     pub(super) fn push_if_room(&mut self, item: T) {
         if self.room() > 0 {
             // SAFETY: there is room.
@@ -159,12 +162,26 @@ impl<T> Consumer<T> {
         Some(item)
     }
 
-    /// Drops the oldest item, if `unwanted` says so.
-    #[inline]
-    pub(super) fn discard_if(&mut self, unwanted: impl FnOnce(&T) -> bool) -> bool {
+    /// The oldest item, with its number.
+    #[inline(always)]
+    pub(super) fn front(&mut self) -> Option<(Sequence, &mut T)> {
         // SAFETY: the cell is published, and by `retract`'s contract the producer leaves it alone.
-        let discards = self.len() > 0 && unwanted(unsafe { &*self.ring.cell(self.tail) });
-        discards && self.pop().is_some()
+        (self.len() > 0).then(|| (self.tail, unsafe { &mut *self.ring.cell(self.tail) }))
+    }
+
+    /// Removes up to `most` of the oldest items without dropping them, for as long as `is_empty`
+    /// says that they own nothing. Tells how many that was.
+    #[inline(always)]
+    pub(super) fn forget_while(&mut self, most: u32, is_empty: impl Fn(&T) -> bool) -> u32 {
+        let (first, most) = (self.tail, most.min(self.len()));
+        let mut count = 0;
+        // SAFETY: these cells are published, and by `retract`'s contract the producer leaves them alone.
+        while count < most && is_empty(unsafe { &*self.ring.cell(first.wrapping_add(count)) }) {
+            count += 1;
+        }
+        self.tail = first.wrapping_add(count);
+        self.ring.tail.store(self.tail, Ordering::Release);
+        count
     }
 
     #[inline]

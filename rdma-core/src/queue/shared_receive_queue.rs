@@ -151,7 +151,7 @@ impl SharedReceiveQueue {
     }
 
     /// Offers memory for the next message to any of its queue pairs.
-    #[inline]
+    #[inline(always)]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn receive(
         &mut self,

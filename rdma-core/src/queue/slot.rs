@@ -11,7 +11,7 @@ pub(super) type Ticket = u32;
 
 pub(super) struct Slot {
     pub(super) memory: Option<Memory>,
-    pub(super) _destination: Option<AddressHandle>,
+    pub(super) destination: Option<AddressHandle>,
     pub(super) tag: u64,
     pub(super) kind: Kind,
 }
@@ -21,10 +21,16 @@ impl Slot {
     pub(super) fn new(kind: Kind, memory: Option<Memory>, tag: u64) -> Self {
         Self {
             memory,
-            _destination: None,
+            destination: None,
             tag,
             kind,
         }
+    }
+
+    /// Whether its success is of no interest, and leaves nothing to release.
+    #[inline(always)]
+    pub(super) fn is_void(&self) -> bool {
+        matches!(self.kind, Kind::Silent(_)) && self.destination.is_none()
     }
 }
 

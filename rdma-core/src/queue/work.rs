@@ -260,6 +260,7 @@ impl Plan {
         }
     }
 
+    #[inline(always)]
     pub(super) fn paging_bit(&self) -> u32 {
         match self.verb {
             Verb::Send => sys::IBV_ODP_SUPPORT_SEND,

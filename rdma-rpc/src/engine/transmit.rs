@@ -1,8 +1,8 @@
-//! Posts what the sessions have queued: one doorbell for all of a session's messages.
+//! Posts what the sessions have queued.
 
 use std::time::Instant;
 
-use rdma_core::{Buffer, Error, QueuePair, Result, Work};
+use rdma_core::{Buffer, QueuePair, Result, Work};
 use rdma_mempool::Pool;
 
 use super::channel::{Channel, Connection};
@@ -43,6 +43,7 @@ impl SendBuffers {
     }
 
     /// With none to be had, the spare ones are in flight and will come back.
+    #[inline]
     fn holding(&mut self, message: &[u8]) -> Option<Result<Buffer>> {
         let mut buffer = self.spare.pop().or_else(|| self.pool.try_take().ok())?;
         buffer.clear();
@@ -166,41 +167,64 @@ impl Connection {
         buffers: &mut SendBuffers,
         agenda: &Agenda,
     ) -> Result<bool> {
-        if !self.ready || !protocol.can_transmit() {
-            return Ok(false);
+        let mut sent = 0;
+        if self.ready && protocol.has_backlog() {
+            sent = post_backlog(queue_pair, protocol, buffers)?;
         }
-        let sent = post_messages(queue_pair, protocol, buffers)?;
-        protocol.transmitted(sent);
+        if self.ready
+            && let Some(message) = protocol.next_message()
+            && post_message(queue_pair, message, buffers)?
+        {
+            protocol.message_sent();
+            sent += 1;
+        }
         if sent > 0 {
             self.liveness.spoke();
-            agenda.count(|statistics| statistics.messages_sent += sent as u64);
+            agenda.count(|statistics| statistics.messages_sent += sent);
         }
         Ok(sent > 0)
     }
 }
 
-fn post_messages(
+/// Gives false if there is no room or no buffer.
+#[inline(always)]
+fn post_message(
+    queue_pair: &mut QueuePair,
+    message: &[u8],
+    buffers: &mut SendBuffers,
+) -> Result<bool> {
+    if queue_pair.send_room() == 0 {
+        return Ok(false);
+    }
+    if message.len() <= queue_pair.max_inline() {
+        queue_pair.post(Work::send_inline(message))?;
+        return Ok(true);
+    }
+    let Some(buffer) = buffers.holding(message) else {
+        return Ok(false);
+    };
+    queue_pair.post(Work::send(buffer?))?;
+    Ok(true)
+}
+
+/// Posts all but the last message as one list. They are too full to go inline.
+#[inline(never)]
+fn post_backlog(
     queue_pair: &mut QueuePair,
     protocol: &mut Protocol,
     buffers: &mut SendBuffers,
-) -> Result<usize> {
-    let max_inline = queue_pair.max_inline();
-    let mut batch = queue_pair.batch();
-    let mut failure = None;
-    let sent = protocol.transmit(|message| {
-        if batch.room() == 0 {
-            return false;
-        }
-        let pushed = if message.len() <= max_inline {
-            batch.push(Work::send_inline(message)).map_err(Error::from)
-        } else {
-            let Some(buffer) = buffers.holding(message) else {
-                return false;
-            };
-            buffer.and_then(|buffer| Ok(batch.push(Work::send(buffer))?))
-        };
-        pushed.map_err(|error| failure = Some(error)).is_ok()
-    });
+) -> Result<u64> {
+    let (mut batch, mut sent) = (queue_pair.batch(), 0);
+    while protocol.has_backlog()
+        && batch.room() > 0
+        && let Some(buffer) = protocol
+            .next_message()
+            .and_then(|bytes| buffers.holding(bytes))
+    {
+        batch.push(Work::send(buffer?))?;
+        protocol.message_sent();
+        sent += 1;
+    }
     batch.submit()?;
-    failure.map_or(Ok(sent), Err)
+    Ok(sent)
 }

@@ -44,9 +44,17 @@ impl Protocol {
         if let Some(deadline) = deadline {
             self.watch_deadline(deadline);
         }
-        let head = Head::new(method, depth, timeout);
-        self.outbox.push(slot, Body::Request(head, body));
+        // Apart, so that each has a header of fixed size.
+        match timeout {
+            None => (self.outbox).push(slot, Body::Request(Head::new(method, depth, None), body)),
+            Some(_) => self.push_timed(slot, Head::new(method, depth, timeout), body),
+        }
         Some(call)
+    }
+
+    #[inline(never)]
+    fn push_timed(&mut self, slot: Slot, head: Head, body: &[u8]) {
+        self.outbox.push(slot, Body::Request(head, body));
     }
 
     /// Starts any call. A waker that is replaced is handed out, to be dropped outside.
@@ -151,7 +159,7 @@ impl Protocol {
             .slots
             .release(slot, |phase| phase == Phase::AwaitingReply)?;
         let entry = self.ledger.entry(call);
-        entry.reply.assign(reply);
+        entry.reply = reply.into();
         if entry.caller == Caller::Pending && !entry.is_exposed() && entry.extras.is_none() {
             entry.stage = Stage::Over;
             entry.resolve(Caller::Replied, &mut self.woken);
@@ -173,7 +181,7 @@ impl Protocol {
             .slots
             .release(slot, |phase| phase == Phase::AwaitingReply)?;
         self.end(call, |entry| {
-            entry.reply.assign(layout.inline);
+            entry.reply = layout.inline.into();
             entry.body_length = layout.body_length as usize;
             entry.complete_reply(Payload::default());
         });

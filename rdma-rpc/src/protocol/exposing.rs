@@ -184,7 +184,7 @@ impl Protocol {
             return Ok(());
         }
         let entry = self.ledger.entry(call);
-        entry.reply.assign(layout.inline);
+        entry.reply = layout.inline.into();
         entry.body_length = layout.body_length as usize;
         let is_one_part = layout.holds_body() || entry.body_length == length;
         let landing = entry.extras.as_mut().and_then(|extras| {

@@ -118,6 +118,7 @@ pub(super) enum Body<'a> {
 }
 
 /// The frames of one message.
+#[derive(Clone, Copy)]
 pub(crate) struct Frames<'a>(&'a [u8]);
 
 /// A frame of which only the header has been read.
@@ -247,9 +248,9 @@ impl<'a> RawFrame<'a> {
 }
 
 impl Frame<'_> {
-    /// Appends the frame to the vector that `with_room` gives for its length.
+    /// Writes the frame to the bytes that `with_room` gives for its length.
     #[inline(always)]
-    pub(super) fn encode<'v>(&self, with_room: impl FnOnce(usize) -> &'v mut Vec<u8>) {
+    pub(super) fn encode<'v>(&self, with_room: impl FnOnce(usize) -> &'v mut [u8]) {
         let mut store = [0; size_of::<PartedRequest>()];
         let mut keep = |bytes: &[u8]| {
             store[..bytes.len()].copy_from_slice(bytes);
@@ -296,10 +297,12 @@ impl Frame<'_> {
             slot: self.slot.into(),
             length: U16::new(length as u16),
         };
-        let message = with_room(size_of::<Header>() + length);
-        message.extend_from_slice(header.as_bytes());
-        message.extend_from_slice(&store[..fixed]);
-        message.extend_from_slice(rest);
+        let room = with_room(size_of::<Header>() + length);
+        let (for_header, room) = room.split_at_mut(size_of::<Header>());
+        let (for_fixed, for_rest) = room.split_at_mut(fixed);
+        for_header.copy_from_slice(header.as_bytes());
+        for_fixed.copy_from_slice(&store[..fixed]);
+        for_rest.copy_from_slice(rest);
     }
 }
 

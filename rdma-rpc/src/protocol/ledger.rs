@@ -178,7 +178,7 @@ impl Protocol {
             return None;
         }
         entry.caller = Caller::Gone;
-        let reply = entry.reply.take();
+        let reply = std::mem::take(&mut entry.reply);
         self.ledger.free.push(call);
         Some(reply)
     }

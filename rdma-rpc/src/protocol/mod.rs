@@ -31,7 +31,7 @@ use credits::Credits;
 pub(crate) use credits::IDLE_CREDITS;
 use exposing::Exposing;
 pub(crate) use exposing::{Exposure, Side, Wanted};
-use frame::{Body, Frame, RawFrame};
+use frame::{Body, Frame};
 pub(crate) use frame::{Failure, Frames};
 pub(crate) use hello::{Hello, Introduction};
 use ledger::Ledger;
@@ -157,17 +157,19 @@ impl Protocol {
     pub(crate) fn next_request<'a>(
         &mut self,
         frames: &mut Frames<'a>,
-        find_handler: impl Fn(MethodId) -> Option<HandlerId>,
-        now: impl Fn() -> Instant,
+        find_handler: impl Fn(MethodId) -> Option<HandlerId> + Copy,
+        now: impl Fn() -> Instant + Copy,
     ) -> Result<Option<Arrival<&'a [u8]>>, Violation> {
-        while let Some(frame) = frames.next_frame()? {
+        while let unread = *frames
+            && let Some(frame) = frames.next_frame()?
+        {
             let arrival = if let Some(reply) = frame.as_reply() {
                 self.reply_arrived(frame.slot, reply)?;
                 continue;
             } else if let Some((head, body)) = frame.as_request()? {
-                self.request_arrived(frame.slot, head, body, find_handler(head.method), &now)?
+                self.request_arrived(frame.slot, head, body, find_handler(head.method), now)?
             } else {
-                self.other_frame_arrived(frame, &find_handler, &now)?
+                self.other_frame_arrived(unread, find_handler, now)?
             };
             if arrival.is_some() {
                 return Ok(arrival);
@@ -176,13 +178,17 @@ impl Protocol {
         Ok(None)
     }
 
+    /// It reads the header again, so that the usual frames need not keep theirs in memory.
     #[inline(never)]
     fn other_frame_arrived<'a>(
         &mut self,
-        frame: RawFrame<'a>,
-        find_handler: &dyn Fn(MethodId) -> Option<HandlerId>,
-        now: &dyn Fn() -> Instant,
+        mut unread: Frames<'a>,
+        find_handler: impl Fn(MethodId) -> Option<HandlerId>,
+        now: impl Fn() -> Instant,
     ) -> Result<Option<Arrival<&'a [u8]>>, Violation> {
+        let Some(frame) = unread.next_frame()? else {
+            return Ok(None);
+        };
         let Frame { slot, body } = frame.decode()?;
         match body {
             Body::Request(head, body) => {
@@ -237,11 +243,10 @@ impl Protocol {
         }
     }
 
-    /// Whether [`transmit`](Self::transmit) has a message and the credit for it.
+    /// Whether there is a message, and the credit for it.
     #[inline]
     pub(crate) fn can_transmit(&self) -> bool {
-        (self.outbox.has_frames() || self.heartbeat_due || self.credits.update_due())
-            && self.credits.next_return().is_some()
+        self.has_news() && self.credits.next_return().is_some()
     }
 
     /// Whether holding the queued frames back for more would only keep the peer idle.
@@ -250,28 +255,31 @@ impl Protocol {
         self.outbox.fresh_frames() >= FULL_BATCH
     }
 
-    /// Offers `post` each message that may go now, until it declines one. The count of those that
-    /// it took must go to [`transmitted`](Self::transmitted) once it has let go of them.
-    #[inline]
-    pub(crate) fn transmit<'a>(&'a mut self, mut post: impl FnMut(&'a [u8]) -> bool) -> usize {
-        let (credits, heartbeat_due) = (&mut self.credits, &mut self.heartbeat_due);
-        self.outbox.offer(|message| {
-            let Some(returned) = credits.next_return() else {
-                return false;
-            };
-            frame::set_returned_credits(message, returned);
-            let posted = post(message);
-            if posted {
-                credits.sent();
-                *heartbeat_due = false;
-            }
-            posted
-        })
+    /// The message that may go now. Once it is posted, call [`message_sent`](Self::message_sent).
+    #[inline(always)]
+    pub(crate) fn next_message(&mut self) -> Option<&[u8]> {
+        let returned = self.credits.next_return().filter(|_| self.has_news())?;
+        let message = self.outbox.front();
+        frame::set_returned_credits(message, returned);
+        Some(message)
     }
 
+    /// Whether another message follows the next one.
     #[inline]
-    pub(crate) fn transmitted(&mut self, messages: usize) {
-        self.outbox.forget(messages);
+    pub(crate) fn has_backlog(&self) -> bool {
+        self.outbox.backlog() > 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn message_sent(&mut self) {
+        self.outbox.pop();
+        self.credits.sent();
+        self.heartbeat_due = false;
+    }
+
+    #[inline(always)]
+    fn has_news(&self) -> bool {
+        self.outbox.has_frames() || self.heartbeat_due || self.credits.update_due()
     }
 
     /// Whether [`do_chores`](Self::do_chores) may find any.

@@ -9,33 +9,46 @@ use super::frame::{Body, EMPTY_MESSAGE, Frame, MAX_OVERHEAD};
 const MAX_SPARE: usize = 128;
 
 #[derive(Default)]
+struct Message {
+    bytes: Box<[u8]>,
+    len: usize,
+}
+
+#[derive(Default)]
 pub(super) struct Outbox {
     /// Full messages, which precede the open one. That one has frames whenever there are any.
-    sealed: VecDeque<Vec<u8>>,
-    open: Vec<u8>,
-    spare: Vec<Vec<u8>>,
-    message_size: usize,
+    sealed: VecDeque<Message>,
+    open: Message,
+    spare: Vec<Box<[u8]>>,
     /// Frames pushed since the last offer.
     fresh_frames: usize,
+}
+
+impl Message {
+    fn empty(bytes: Box<[u8]>) -> Self {
+        Self {
+            bytes,
+            len: EMPTY_MESSAGE.len(),
+        }
+    }
 }
 
 impl Outbox {
     pub(super) fn new(message_size: usize) -> Self {
         Self {
-            open: EMPTY_MESSAGE.into(),
-            message_size,
+            open: Message::empty(vec![0; message_size].into()),
             ..Self::default()
         }
     }
 
     /// The longest payload that fits in any kind of frame.
     pub(super) fn max_inline(&self) -> usize {
-        self.message_size - MAX_OVERHEAD
+        self.open.bytes.len() - MAX_OVERHEAD
     }
 
     #[inline]
     pub(super) fn has_frames(&self) -> bool {
-        self.open.len() > EMPTY_MESSAGE.len()
+        self.open.len > EMPTY_MESSAGE.len()
     }
 
     #[inline]
@@ -52,46 +65,41 @@ impl Outbox {
     #[inline(always)]
     pub(super) fn push(&mut self, slot: Slot, body: Body<'_>) {
         self.fresh_frames += 1;
-        Frame { slot, body }.encode(|length| {
-            if self.open.len() + length > self.message_size {
-                self.seal();
-            }
-            &mut self.open
-        });
+        Frame { slot, body }.encode(
+            #[inline(always)]
+            |length| {
+                if self.open.len + length > self.open.bytes.len() {
+                    self.seal();
+                }
+                let start = self.open.len;
+                self.open.len += length;
+                &mut self.open.bytes[start..start + length]
+            },
+        );
     }
 
     #[cold]
     fn seal(&mut self) {
-        let mut next = self.spare.pop().unwrap_or_else(|| EMPTY_MESSAGE.into());
-        next.truncate(EMPTY_MESSAGE.len());
+        let fresh = || vec![0; self.open.bytes.len()].into();
+        let next = Message::empty(self.spare.pop().unwrap_or_else(fresh));
         self.sealed
             .push_back(std::mem::replace(&mut self.open, next));
     }
 
-    /// Counts the messages that `take` accepts before it declines one. The last may have no frames.
+    /// The oldest message, which may have no frames. It stays until it is [popped](Self::pop).
     #[inline(always)]
-    pub(super) fn offer<'a>(&'a mut self, mut take: impl FnMut(&'a mut [u8]) -> bool) -> usize {
+    pub(super) fn front(&mut self) -> &mut [u8] {
         self.fresh_frames = 0;
-        let (mut sealed, mut open, mut taken) = (self.sealed.iter_mut(), Some(&mut self.open), 0);
-        while let Some(message) = sealed.next().or_else(|| open.take())
-            && take(message)
-        {
-            taken += 1;
-        }
-        taken
+        let message = self.sealed.front_mut().unwrap_or(&mut self.open);
+        &mut message.bytes[..message.len]
     }
 
-    /// Removes messages from the front.
-    #[inline]
-    pub(super) fn forget(&mut self, messages: usize) {
-        if messages > self.sealed.len() {
-            self.open.truncate(EMPTY_MESSAGE.len());
-        }
-        for _ in 0..messages.min(self.sealed.len()) {
-            let sent = self.sealed.pop_front();
-            if self.spare.len() < MAX_SPARE {
-                self.spare.extend(sent);
-            }
+    #[inline(always)]
+    pub(super) fn pop(&mut self) {
+        match self.sealed.pop_front() {
+            None => self.open.len = EMPTY_MESSAGE.len(),
+            Some(sent) if self.spare.len() < MAX_SPARE => self.spare.push(sent.bytes),
+            Some(_) => {}
         }
     }
 

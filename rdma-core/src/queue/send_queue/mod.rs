@@ -15,9 +15,9 @@ use rdma_sys_gen as sys;
 
 use super::slot::{Kind, Slot, Slots};
 use super::transport::Transport;
-use super::work::Work;
+use super::work::{Plan, Work};
 use crate::error::invalid;
-use crate::{Error, Memory, Operation, ProtectionDomain, Refused, Result, Status};
+use crate::{AddressHandle, Error, Memory, Operation, ProtectionDomain, Refused, Result, Status};
 
 /// Longer runs save nothing more, and make a poll retire many slots at once.
 const MAX_UNSIGNALED: u32 = 64;
@@ -137,22 +137,43 @@ impl SendQueue {
         &mut self,
         work: Work<'_, T>,
     ) -> Result<(), Refused<Option<Memory>>> {
-        match self.prepare(&work) {
+        let Work {
+            memory,
+            inline,
+            destination,
+            plan,
+            ..
+        } = work;
+        // Apart, so that the compiler sees that this slot owns nothing.
+        if memory.is_none() && destination.is_none() {
+            std::mem::forget((memory, destination));
+            return match self.prepare(plan, inline, None, None) {
+                Ok(kind) => {
+                    // SAFETY: `prepare` found room.
+                    unsafe { self.push(Slot::new(kind, None, plan.tag)) };
+                    Ok(())
+                }
+                Err(error) => Err(Refused {
+                    error,
+                    returned: None,
+                }),
+            };
+        }
+        match self.prepare(plan, inline, memory.as_ref(), destination.as_ref()) {
             Ok(kind) => {
-                // SAFETY: `prepare` found room.
-                unsafe {
-                    self.push(Slot {
-                        memory: work.memory,
-                        _destination: work.destination,
-                        tag: work.plan.tag,
-                        kind,
-                    })
+                let slot = Slot {
+                    memory,
+                    destination,
+                    tag: plan.tag,
+                    kind,
                 };
+                // SAFETY: `prepare` found room.
+                unsafe { self.push(slot) };
                 Ok(())
             }
             Err(error) => Err(Refused {
                 error,
-                returned: work.memory,
+                returned: memory,
             }),
         }
     }
@@ -160,7 +181,13 @@ impl SendQueue {
     /// Checks the work and writes the next request. Providers disagree on their errors for bad
     /// requests, and some do not check at all.
     #[inline(always)]
-    fn prepare<T: Transport>(&mut self, work: &Work<'_, T>) -> Result<Kind> {
+    fn prepare(
+        &mut self,
+        plan: Plan,
+        inline: &[u8],
+        memory: Option<&Memory>,
+        destination: Option<&AddressHandle>,
+    ) -> Result<Kind> {
         self.check_room()?;
         let SendLimits {
             max_segments,
@@ -170,10 +197,10 @@ impl SendQueue {
         } = self.limits;
         let ranges =
             &mut self.ranges[self.staged * max_segments as usize..][..max_segments as usize];
-        let (count, bytes, on_host) = match &work.memory {
+        let (count, bytes, on_host) = match memory {
             Some(memory) => {
-                let extent = memory.describe(&self.domain, work.plan.usage(), ranges)?;
-                if extent.on_demand && paged_operations & work.plan.paging_bit() == 0 {
+                let extent = memory.describe(&self.domain, plan.usage(), ranges)?;
+                if extent.on_demand && paged_operations & plan.paging_bit() == 0 {
                     return Err(self
                         .domain
                         .context()
@@ -182,14 +209,17 @@ impl SendQueue {
                 (extent.ranges, extent.bytes, extent.on_host)
             }
             None => {
-                let length = work.inline.len();
+                let length = inline.len();
                 if length > max_inline as usize {
-                    return Err(invalid!(
-                        "{length} bytes exceed the inline limit of {max_inline}; use a buffer"
+                    return Err(too_long(
+                        length as u64,
+                        "inline",
+                        max_inline,
+                        "; use a buffer",
                     ));
                 }
                 ranges[0] = sys::ibv_sge {
-                    addr: work.inline.as_ptr().expose_provenance() as u64,
+                    addr: inline.as_ptr().expose_provenance() as u64,
                     length: length as u32,
                     lkey: 0,
                 };
@@ -197,18 +227,16 @@ impl SendQueue {
             }
         };
         if bytes > max_message_size.into() {
-            return Err(invalid!(
-                "{bytes} bytes exceed the message limit of {max_message_size}"
-            ));
+            return Err(too_long(bytes, "message", max_message_size, ""));
         }
-        let kind = work.plan.kind(bytes, work.memory.is_none())?;
+        let kind = plan.kind(bytes, memory.is_none())?;
         let fetches = matches!(kind, Kind::Fetching { .. });
         if fetches {
-            self.check_fetch(work.plan.operation(), count)?;
+            self.check_fetch(plan.operation(), count)?;
         }
         let request = &mut self.requests[self.staged];
-        work.plan.encode(request)?;
-        if let Some(destination) = &work.destination {
+        plan.encode(request)?;
+        if let Some(destination) = destination {
             if *destination.domain() != self.domain {
                 return Err(invalid!(
                     "the address handle belongs to another protection domain"
@@ -216,8 +244,8 @@ impl SendQueue {
             }
             destination.aim(request);
         }
-        let inline = !fetches && on_host && (1..=max_inline.into()).contains(&bytes);
-        request.send_flags = work.plan.flags | if inline { sys::IBV_SEND_INLINE } else { 0 };
+        let copies = !fetches && on_host && (1..=max_inline.into()).contains(&bytes);
+        request.send_flags = plan.flags | if copies { sys::IBV_SEND_INLINE } else { 0 };
         request.num_sge = count as i32;
         Ok(kind)
     }
@@ -246,30 +274,35 @@ impl SendQueue {
     /// There must be room.
     #[inline(always)]
     unsafe fn push(&mut self, slot: Slot) {
-        let request = &mut self.requests[self.staged];
+        self.unsignaled_are_awaited |= !matches!(slot.kind, Kind::Silent(_));
+        // SAFETY: the caller found room. There is a request for each slot, staged or not.
+        let (sequence, request) = unsafe {
+            (
+                self.slots.ring.stage(slot),
+                self.requests.get_unchecked_mut(self.staged),
+            )
+        };
+        request.wr_id = self.slots.id.with_sequence(sequence);
         self.staged += 1;
         self.unsignaled += 1;
-        self.unsignaled_are_awaited |= !matches!(slot.kind, Kind::Silent(_));
         if self.unsignaled >= self.signal_interval
             || request.send_flags & sys::IBV_SEND_SIGNALED != 0
         {
             request.send_flags |= sys::IBV_SEND_SIGNALED;
             (self.unsignaled, self.unsignaled_are_awaited) = (0, false);
         }
-        // SAFETY: the caller found room.
-        request.wr_id = self
-            .slots
-            .id
-            .with_sequence(unsafe { self.slots.ring.stage(slot) });
     }
 
     /// Posts what is staged. On an error, only requests that the device never queued are undone.
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit(&mut self) -> Result<(), Refused<Vec<Memory>>> {
-        self.post_staged().or_else(|failure| self.recover(failure))
+        match self.post_staged() {
+            Ok(()) => Ok(()),
+            Err(failure) => self.recover(failure),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_staged(&mut self) -> Result<(), recovery::FailedPost> {
         let Some(last) = self.staged.checked_sub(1) else {
             return Ok(());
@@ -295,7 +328,7 @@ impl SendQueue {
 
     /// # Safety
     /// `first` must start a valid list of the staged requests.
-    #[inline]
+    #[inline(always)]
     unsafe fn post_list(
         &mut self,
         first: *mut sys::ibv_send_wr,
@@ -312,4 +345,9 @@ impl SendQueue {
             code => Err(recovery::FailedPost { code, refused }),
         }
     }
+}
+
+#[cold]
+fn too_long(bytes: u64, limit: &str, most: u32, remedy: &str) -> Error {
+    invalid!("{bytes} bytes exceed the {limit} limit of {most}{remedy}")
 }

@@ -94,7 +94,10 @@ fn every_frame_matches_its_golden_bytes() {
     ];
     for (body, parts) in golden {
         let (frame, mut message) = (Frame { slot: 7, body }, vec![3, 0]);
-        frame.encode(|_| &mut message);
+        frame.encode(|length| {
+            message.resize(2 + length, 0);
+            &mut message[2..]
+        });
         assert_eq!(message[2..], parts.concat());
         let (credits, mut frames) = frame::open(&message).unwrap();
         let decoded = frames.next_frame().unwrap().unwrap().decode();

@@ -23,16 +23,12 @@ fn machine() -> Protocol {
 }
 
 fn messages(protocol: &mut Protocol, most: usize) -> Vec<Vec<u8>> {
-    let mut sent = Vec::new();
-    if protocol.can_transmit() {
-        let count = protocol.transmit(|message| {
-            let takes = sent.len() < most;
-            sent.extend(takes.then(|| message.to_vec()));
-            takes
-        });
-        protocol.transmitted(count);
-    }
-    sent
+    let send = || {
+        let message = protocol.next_message()?.to_vec();
+        protocol.message_sent();
+        Some(message)
+    };
+    std::iter::from_fn(send).take(most).collect()
 }
 
 /// Method 0 is the only unknown one.

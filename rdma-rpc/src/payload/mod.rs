@@ -1,0 +1,190 @@
+//! The bytes of a request or a reply.
+
+mod spares;
+
+use std::fmt;
+use std::ops::Deref;
+
+use rdma_core::{Buffer, ProtectionDomain};
+use serde::Serialize;
+
+use spares::{INLINE_BYTES, Outside, Reused, Store};
+
+/// Owned bytes, made from a slice, a `Vec` or a [`Buffer`].
+///
+/// A large payload made from a `Buffer` of the endpoint's domain is sent with no copy. Small
+/// payloads reuse their storage, so steady traffic allocates nothing.
+// One word, because it is moved a dozen times in each call.
+#[derive(Default)]
+pub struct Payload(Option<Box<Store>>);
+
+impl Payload {
+    /// The bytes as a vector, copied unless they are in one already.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        match self.0.as_mut().and_then(|store| store.outside.as_mut()) {
+            Some(Outside::Heap(Reused(bytes))) => std::mem::take(bytes),
+            _ => self.to_vec(),
+        }
+    }
+
+    /// The registered buffer that holds the bytes, if one does. A payload that was given one to
+    /// land in has it, and so do most large ones.
+    pub fn into_buffer(mut self) -> Result<Buffer, Self> {
+        let is_buffer = |outside: &mut Outside| matches!(outside, Outside::Registered(_));
+        match self
+            .0
+            .as_mut()
+            .and_then(|store| store.outside.take_if(is_buffer))
+        {
+            Some(Outside::Registered(buffer)) => Ok(buffer),
+            _ => Err(self),
+        }
+    }
+
+    /// Makes it empty.
+    #[inline(always)]
+    pub(crate) fn release(&mut self) {
+        if let Some(store) = self.0.take() {
+            store.recycle();
+        }
+    }
+
+    pub(crate) fn is_registered_in(&self, domain: &ProtectionDomain) -> bool {
+        let outside = self.0.as_ref().and_then(|store| store.outside.as_ref());
+        matches!(outside, Some(Outside::Registered(buffer)) if buffer.domain() == domain)
+    }
+
+    /// Moves the bytes into `buffer`, if there is one and they fit.
+    pub(crate) fn moved_into(self, buffer: Option<Buffer>) -> Self {
+        let filled = buffer.and_then(|mut buffer| {
+            buffer.clear();
+            buffer.extend_from_slice(&self).ok().map(|()| buffer)
+        });
+        filled.map_or(self, Self::from)
+    }
+
+    #[inline(never)]
+    pub(crate) fn joining(front: &[u8], back: &[u8]) -> Self {
+        let mut storage = spares::vector(front.len() + back.len());
+        storage.reserve_exact(front.len() + back.len());
+        storage.extend_from_slice(front);
+        storage.extend_from_slice(back);
+        storage.into()
+    }
+
+    #[inline]
+    pub(crate) fn serialized(value: &(impl Serialize + ?Sized)) -> postcard::Result<Self> {
+        let mut store = Store::obtain();
+        match postcard::to_slice(value, &mut store.inline).map(|used| used.len()) {
+            Ok(len) => store.len = len,
+            Err(postcard::Error::SerializeBufferFull) => {
+                let bytes = postcard::to_extend(value, spares::vector(0))?;
+                store.outside = Some(Outside::Heap(Reused(bytes)));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(Self(Some(store)))
+    }
+
+    fn outside(bytes: Outside) -> Self {
+        let mut store = Store::obtain();
+        store.outside = Some(bytes);
+        Self(Some(store))
+    }
+}
+
+impl Drop for Payload {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl Deref for Payload {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        let Some(store) = &self.0 else { return &[] };
+        match &store.outside {
+            None => &store.inline[..store.len],
+            Some(Outside::Heap(Reused(bytes))) => bytes,
+            Some(Outside::Registered(buffer)) => buffer,
+        }
+    }
+}
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl From<&[u8]> for Payload {
+    #[inline(always)]
+    fn from(source: &[u8]) -> Self {
+        if source.len() > INLINE_BYTES {
+            return Self::joining(source, &[]);
+        }
+        let mut store = Store::obtain();
+        store.inline[..source.len()].copy_from_slice(source);
+        store.len = source.len();
+        Self(Some(store))
+    }
+}
+
+impl<const N: usize> From<&[u8; N]> for Payload {
+    #[inline]
+    fn from(bytes: &[u8; N]) -> Self {
+        bytes[..].into()
+    }
+}
+
+impl<const N: usize> From<[u8; N]> for Payload {
+    #[inline]
+    fn from(bytes: [u8; N]) -> Self {
+        bytes[..].into()
+    }
+}
+
+impl From<&str> for Payload {
+    fn from(text: &str) -> Self {
+        text.as_bytes().into()
+    }
+}
+
+impl From<Vec<u8>> for Payload {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::outside(Outside::Heap(Reused(bytes)))
+    }
+}
+
+impl From<String> for Payload {
+    fn from(text: String) -> Self {
+        text.into_bytes().into()
+    }
+}
+
+impl From<Buffer> for Payload {
+    fn from(buffer: Buffer) -> Self {
+        Self::outside(Outside::Registered(buffer))
+    }
+}
+
+impl From<&Vec<u8>> for Payload {
+    fn from(bytes: &Vec<u8>) -> Self {
+        bytes[..].into()
+    }
+}
+
+impl From<()> for Payload {
+    fn from((): ()) -> Self {
+        Self::default()
+    }
+}
+
+impl fmt::Debug for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Payload({} bytes)", self.len())
+    }
+}
