@@ -210,13 +210,7 @@ impl Qp {
         let list = self.sends.list(self.sends.finished);
         shared
             .keys
-            .transfer(
-                self.pd,
-                list,
-                *received,
-                link.payload_of(&record),
-                IBV_ACCESS_LOCAL_WRITE,
-            )
+            .scatter(self.pd, list, *received, link.payload_of(&record))
             .ok_or(IBV_WC_LOC_PROT_ERR)?;
         link.consume(&record);
         *received = end;

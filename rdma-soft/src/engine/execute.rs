@@ -195,7 +195,7 @@ impl Qp {
             let scatter = |offset: usize, bytes: Span<'_>| {
                 shared
                     .keys
-                    .transfer(queue.pd, list, offset, bytes, IBV_ACCESS_LOCAL_WRITE)
+                    .scatter(queue.pd, list, offset, bytes)
                     .ok_or(Refusal::Receive(IBV_WC_LOC_PROT_ERR))
             };
             if datagram && header.has(flag::GLOBAL) {
@@ -291,9 +291,10 @@ impl Qp {
             ack: inbound.next_request(),
             ..Header::default()
         };
+        let route = inbound.link.route_for(length);
         let written = inbound.link.push(&response, length, |payload| {
             if read {
-                payload.copy_from(rest);
+                payload.fill_from(rest, route);
                 return Ok(());
             }
             let [word] = rest.atomics(0).ok_or(Refusal::Invalid)?;

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 
 use super::table::Table;
 use crate::memory::{Region, Span};
+use crate::wire::Route;
 use crate::{Result, require};
 
 pub(crate) const MAX_KEYS: u32 = (1 << 24) - 1;
@@ -208,16 +209,43 @@ impl Keys {
         whole.get(entry.offset_of(address)?, length as usize)
     }
 
-    /// Copies between `bytes` and a list's memory from `offset` on: into the list if `access`
-    /// asks for write, else out of it.
+    /// Copies `bytes` into a list's memory, from `offset` on.
     #[inline]
-    pub(super) fn transfer(
+    pub(super) fn scatter(
+        &self,
+        pd: u32,
+        list: &[ibv_sge],
+        offset: usize,
+        bytes: Span<'_>,
+    ) -> Option<()> {
+        let copy = |memory: Span<'_>, bytes: Span<'_>| memory.copy_from(bytes);
+        self.transfer(pd, list, offset, bytes, IBV_ACCESS_LOCAL_WRITE, copy)
+    }
+
+    /// Fills `room` from a list's memory, from `offset` on.
+    #[inline]
+    pub(super) fn gather(
+        &self,
+        pd: u32,
+        list: &[ibv_sge],
+        offset: usize,
+        room: Span<'_>,
+        route: Route,
+    ) -> Option<()> {
+        let copy = |memory: Span<'_>, room: Span<'_>| room.fill_from(memory, route);
+        self.transfer(pd, list, offset, room, 0, copy)
+    }
+
+    /// Calls `copy` with each piece of the list's memory, and what is left of `bytes`.
+    #[inline]
+    fn transfer(
         &self,
         pd: u32,
         list: &[ibv_sge],
         mut offset: usize,
         mut bytes: Span<'_>,
         access: u32,
+        copy: impl Fn(Span<'_>, Span<'_>),
     ) -> Option<()> {
         for element in list {
             if bytes.len() == 0 {
@@ -228,11 +256,7 @@ impl Keys {
                 continue;
             }
             let memory = self.local(pd, element, access)?.skip(offset);
-            if access == IBV_ACCESS_LOCAL_WRITE {
-                memory.copy_from(bytes);
-            } else {
-                bytes.copy_from(memory);
-            }
+            copy(memory, bytes);
             bytes = bytes.skip(memory.len());
             offset = 0;
         }

@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Instant;
 
 use rdma_sys_gen::ibv_wc_status;
 use rustix::event::epoll;
@@ -18,6 +19,7 @@ use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
 use super::doorbell;
 use super::record::{CELL, Header, Layout, MAX_IN_RING, MAX_PAYLOAD, Position};
+use super::route::{Route, RouteFinder};
 use crate::memory::{Mapping, Part, Span};
 use crate::{Result, require};
 
@@ -79,6 +81,9 @@ pub(crate) struct Link {
     /// How far the peer was last seen to have read.
     reclaimed: Position,
     read: Position,
+    /// The lap of the bulk area that `routes` was last told of.
+    lap: u32,
+    routes: RouteFinder,
     hung_up: bool,
     socket: OwnedFd,
     poller: Arc<OwnedFd>,
@@ -119,6 +124,8 @@ impl Link {
             written: Position::default(),
             reclaimed: Position::default(),
             read: Position::default(),
+            lap: 0,
+            routes: RouteFinder::default(),
             hung_up: false,
             socket,
             poller,
@@ -146,6 +153,19 @@ impl Link {
         if within_capacity(claimed, self.written) {
             self.reclaimed = claimed;
         }
+    }
+
+    /// The way by which the next record's payload should go.
+    #[inline]
+    pub fn route_for(&mut self, payload: usize) -> Route {
+        if payload <= MAX_IN_RING {
+            return Route::Caches;
+        }
+        let lap = self.written.bulk / BULK_CELLS;
+        if std::mem::replace(&mut self.lap, lap) != lap {
+            self.routes.start_lap(Instant::now());
+        }
+        self.routes.route()
     }
 
     /// Writes a record whose payload `fill` provides. Gives `false` if there is no room.

@@ -6,9 +6,11 @@ mod doorbell;
 mod link;
 mod network;
 mod record;
+mod route;
 
 use std::sync::atomic::{AtomicU32, fence};
 
 pub(crate) use link::{Corrupt, Link, Record, Standing};
 pub(crate) use network::{Hello, Network, QP_INDEX_BITS, Token};
 pub(crate) use record::{Header, MAX_PAYLOAD, Op, flag};
+pub(crate) use route::Route;
