@@ -142,7 +142,7 @@ impl Perftest {
         match self {
             Self::Latency => {
                 let count = iterations(rig, NOMINAL_ROUND_TRIPS);
-                let row = Self::run(rig, "ib_send_lat", &format!("-s 32 -I 32 -n {count}"))?;
+                let row = Self::run(rig, "ib_send_lat", &format!("-s 32 -n {count}"))?;
                 Ok(latency(column(&row, 4)?, column(&row, 7)?))
             }
             Self::Bandwidth(program, size) => {

@@ -78,7 +78,8 @@ async fn measure(server: SocketAddr, time: Duration) -> Result<Figures> {
     let endpoint = Endpoint::rdma(Transport::TCP, [server])?;
     let context = Context::create(&settings()?)?.with_endpoint(endpoint);
     let client = Client {
-        timeout: probe::PATIENCE,
+        timeout: 3 * probe::PATIENCE,
+        connect_timeout: 3 * probe::PATIENCE,
         ..Client::default()
     };
     // The first call connects.
