@@ -26,6 +26,9 @@ pub struct Stream {
 
 impl Stream {
     /// The connection, for instance to [close](Connection::close) it or to read remote memory.
+    ///
+    /// A write that was left pending keeps its place ahead of the connection's other messages, until
+    /// the stream is written to again, shut down or dropped.
     pub fn connection(&self) -> &Connection {
         &self.connection
     }

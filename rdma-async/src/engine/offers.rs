@@ -231,9 +231,12 @@ impl Channel {
 
     pub(super) fn expire_offers(&mut self, now: Instant, agenda: &mut Agenda) {
         for (id, end) in self.lent_offers() {
-            match end <= now {
-                true => self.end_offer(id, Some(Error::LeaseExpired)),
-                false => agenda.schedule(end),
+            if now < end {
+                agenda.schedule(end);
+            } else {
+                // A peer that has stalled starts its clock only when it reads the offer.
+                self.recall_offer(id);
+                self.end_offer(id, Some(Error::LeaseExpired));
             }
         }
     }

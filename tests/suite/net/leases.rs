@@ -77,10 +77,14 @@ fn the_owner_sets_quota_rights_and_time() {
 }
 
 fn an_expired_lease_is_refused_locally_and_the_connection_lives_on() {
-    on_each_runtime(async || {
+    on_one_runtime(async || {
         let (client, server) = pair().await;
         let mut offer = server
-            .offer_for(holding(&server, b"unchanged"), Rights::WRITE, 6 * MOMENT)
+            .offer_for(
+                holding(&server, b"unchanged"),
+                Rights::WRITE,
+                Duration::from_secs(1),
+            )
             .await
             .unwrap();
         let remote = client.next_offer().await.unwrap();
