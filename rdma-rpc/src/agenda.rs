@@ -69,7 +69,7 @@ impl Agenda {
     /// Checks a buffer that the user has given a payload to land in.
     pub(crate) fn check_domain(&self, buffer: &Buffer) -> Result<(), Cause> {
         const FOREIGN: &str = "the buffer to land in is not of the endpoint's domain";
-        (*buffer.domain() == self.domain)
+        (buffer.is_registered_in(&self.domain))
             .then_some(())
             .ok_or_else(|| Cause::Memory(FOREIGN.into()))
     }

@@ -3,7 +3,7 @@
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use crate::Buffer;
+use crate::{Buffer, ProtectionDomain};
 
 /// Shared, read-only registered bytes, made by [`Buffer::freeze`]. Cloning copies nothing.
 ///
@@ -36,6 +36,11 @@ impl Frozen {
             buffer,
             range: self.range,
         })
+    }
+
+    /// Whether the queue pairs of `domain` can use it.
+    pub fn is_registered_in(&self, domain: &ProtectionDomain) -> bool {
+        self.buffer.is_registered_in(domain)
     }
 
     pub(super) fn parts(&self) -> (&Buffer, &Range<usize>) {

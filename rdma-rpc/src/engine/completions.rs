@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 use std::time::Instant;
 
-use rdma_core::{Buffer, Completion, Error, Memory, Operation, Result, Status};
+use rdma_core::{Completion, Error, Memory, Operation, Result, Status};
 use slotmap::KeyData;
 
 use super::channel::Line;
@@ -33,16 +33,16 @@ impl Engine {
                 ..
             } = completion;
             let key = ChannelKey::from(KeyData::from_ffi(user_data));
-            match (operation, memory.and_then(Memory::into_buffer)) {
+            match (operation, memory) {
                 // A peer's write leaves the buffer empty, which is no valid message.
-                (Operation::Receive | Operation::PeerWrite, Some(message)) => {
+                (Operation::Receive | Operation::PeerWrite, Some(Memory::Buffer(message))) => {
                     match result {
                         Ok(()) => self.message_arrived(key, &message),
                         Err(status) => self.break_channel(key, status),
                     }
                     self.spent.push((key, message));
                 }
-                (_, buffer) => self.work_ended(key, operation, tag, result, buffer),
+                (_, memory) => self.work_ended(key, operation, tag, result, memory),
             }
         }
         Ok(true)
@@ -84,10 +84,12 @@ impl Engine {
         operation: Operation,
         tag: u64,
         result: Result<(), Status>,
-        mut buffer: Option<Buffer>,
+        mut memory: Option<Memory>,
     ) {
         if operation == Operation::Send {
-            self.resources.send_buffers.put_back(buffer.take());
+            self.resources
+                .send_buffers
+                .put_back(memory.take().and_then(Memory::into_buffer));
         }
         if let Err(status) = result {
             return self.break_channel(key, status);
@@ -100,11 +102,13 @@ impl Engine {
         };
         let (queue_pair, transfers) = (&mut channel.queue_pair, &mut connection.transfers);
         let mut protocol = session.protocol.borrow_mut();
-        let handled = match (operation, buffer) {
-            (Operation::Read, Some(buffer)) => transfers.read(queue_pair, &mut protocol, buffer),
+        let handled = match (operation, memory) {
+            (Operation::Read, Some(Memory::Buffer(buffer))) => {
+                transfers.read(queue_pair, &mut protocol, buffer)
+            }
             (Operation::Write, _) => transfers.wrote(queue_pair, &mut protocol).map(|()| None),
-            (Operation::Revoke, Some(buffer)) => {
-                connection.grants.revoked(&mut protocol, tag, buffer);
+            (Operation::Revoke, Some(memory)) => {
+                connection.grants.revoked(&mut protocol, tag, memory);
                 Ok(None)
             }
             (Operation::Revoke, None) => Err(Error::Quarantined),

@@ -11,6 +11,7 @@ use crate::session::SessionState;
 
 impl Engine {
     pub(super) fn start_dial(&mut self, session: Rc<SessionState>) {
+        self.events.stay_alert();
         match self.add_dialer(&session) {
             Ok(key) => self.advance_dial(key),
             Err(error) => self.fail_dial(&session, error),

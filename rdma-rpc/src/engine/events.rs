@@ -22,6 +22,8 @@ const EVENTS_PER_TURN: usize = 32;
 pub(super) struct Events {
     epoll: Rc<OwnedFd>,
     last_tick: Timespec,
+    /// For this many more ticks, idle turns look at the sockets too.
+    alert_ticks: u8,
 }
 
 impl Events {
@@ -30,6 +32,7 @@ impl Events {
         let events = Self {
             epoll: Rc::new(epoll),
             last_tick: Timespec::default(),
+            alert_ticks: 0,
         };
         events.add(channel, COMPLETIONS_TOKEN)?;
         door.map(|door| events.add(door, DOOR_TOKEN)).transpose()?;
@@ -51,9 +54,18 @@ impl Events {
 
     /// The coarse clock moves every few milliseconds, and costs a tenth of the precise one.
     #[inline]
-    pub(super) fn clock_ticked(&mut self) -> bool {
+    pub(super) fn are_due(&mut self, is_idle: bool) -> bool {
         let now = clock_gettime(ClockId::MonotonicCoarse);
-        std::mem::replace(&mut self.last_tick, now) != now
+        if now == self.last_tick {
+            return is_idle && self.alert_ticks > 0;
+        }
+        (self.last_tick, self.alert_ticks) = (now, self.alert_ticks.saturating_sub(1));
+        true
+    }
+
+    /// One step of a handshake is soon followed by the next.
+    pub(super) fn stay_alert(&mut self) {
+        self.alert_ticks = 2;
     }
 
     /// Has the next turn go on with what this one left.
@@ -95,6 +107,7 @@ impl Engine {
             .filter(|&token| token != COMPLETIONS_TOKEN)
         {
             worked = true;
+            self.events.stay_alert();
             match token {
                 DOOR_TOKEN => self.accept_sessions(),
                 _ => self.check_socket(KeyData::from_ffi(token).into()),

@@ -2,9 +2,7 @@
 
 use std::collections::HashMap;
 
-use rdma_core::{
-    Buffer, Error, Grant, Memory, QueuePair, Refused, RemoteRegion, Result, Revocation, Rights,
-};
+use rdma_core::{Grant, Memory, QueuePair, Refused, RemoteRegion, Result, Revocation, Rights};
 
 use super::memory::{BulkMemory, Role, deliver, is_crowded_out};
 use crate::protocol::{Charge, Exposure, Loan, Protocol, Side, Wanted};
@@ -49,9 +47,10 @@ impl Grants {
         Ok(worked)
     }
 
-    pub(super) fn revoked(&mut self, protocol: &mut Protocol, tag: u64, buffer: Buffer) {
+    pub(super) fn revoked(&mut self, protocol: &mut Protocol, tag: u64, memory: Memory) {
         if let Some(Granted { exposure, loan, .. }) = self.0.remove(&tag) {
-            protocol.revoked(exposure, || deliver(buffer, loan));
+            let reply = || memory.into_buffer().map(|buffer| deliver(buffer, loan));
+            protocol.revoked(exposure, || reply().unwrap_or_default());
         }
     }
 
@@ -66,7 +65,7 @@ impl Grants {
             Side::Source => Rights::READ,
             Side::Sink => Rights::WRITE,
         };
-        let error = match stage(bulk, wanted)?.map(|buffer| queue_pair.grant(buffer, rights)) {
+        let error = match stage(bulk, wanted)?.map(|memory| queue_pair.grant(memory, rights)) {
             Ok(Ok(grant)) => {
                 let remote = grant.remote();
                 let granted = Granted {
@@ -79,7 +78,7 @@ impl Grants {
                 return Some(Ok(remote));
             }
             Ok(Err(Refused { error, returned })) => {
-                wanted.memory = returned.into_buffer().map(Payload::from);
+                wanted.memory = Some(Payload::from_registered(returned));
                 error
             }
             Err(error) => error,
@@ -112,15 +111,14 @@ impl Grants {
         };
         let revocation = queue_pair.revoke(grant, tag);
         if let Revocation::Done(memory) = revocation.map_err(|refused| refused.error)? {
-            let buffer = Memory::into_buffer(memory).ok_or(Error::Quarantined)?;
-            self.revoked(protocol, tag, buffer);
+            self.revoked(protocol, tag, memory);
         }
         Ok(())
     }
 }
 
-/// The buffer to grant, or `None` until there is memory for it.
-fn stage(bulk: &BulkMemory, wanted: &mut Wanted) -> Option<Result<Buffer>> {
+/// The memory to grant, or `None` until there is memory for it.
+fn stage(bulk: &BulkMemory, wanted: &mut Wanted) -> Option<Result<Memory>> {
     let staged = match &mut wanted.memory {
         Some(payload) => bulk.stage(Role::OutgoingRequest(wanted.depth), payload)?,
         // Zeroed, or a server that writes nothing could pass off another call's bytes as its reply.
@@ -129,11 +127,11 @@ fn stage(bulk: &BulkMemory, wanted: &mut Wanted) -> Option<Result<Buffer>> {
             .and_then(|(mut buffer, loan)| {
                 buffer
                     .resize(wanted.length, 0)
-                    .map(|()| (buffer, Some(loan)))
+                    .map(|()| (buffer.into(), Some(loan)))
             }),
     };
-    Some(staged.map(|(buffer, loan)| {
+    Some(staged.map(|(memory, loan)| {
         wanted.loan = loan.or(wanted.loan.take());
-        buffer
+        memory
     }))
 }

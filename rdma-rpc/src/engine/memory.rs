@@ -10,7 +10,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use rdma_core::{Buffer, Error, ProtectionDomain, Result};
+use rdma_core::{Buffer, Error, Memory, ProtectionDomain, Result};
 use rdma_mempool::Allocator;
 
 use crate::Payload;
@@ -144,16 +144,15 @@ impl BulkMemory {
         &self,
         role: Role,
         payload: &mut Payload,
-    ) -> Option<Result<(Buffer, Option<Loan>)>> {
-        if payload.is_registered_in(self.allocator.domain()) {
-            let buffer = std::mem::take(payload).into_buffer().ok()?;
-            return Some(Ok((buffer, None)));
+    ) -> Option<Result<(Memory, Option<Loan>)>> {
+        if let Some(memory) = payload.take_registered(self.allocator.domain()) {
+            return Some(Ok((memory, None)));
         }
         Some(
             self.lend(role, payload.len())?
                 .and_then(|(mut buffer, loan)| {
                     buffer.extend_from_slice(&std::mem::take(payload))?;
-                    Ok((buffer, Some(loan)))
+                    Ok((buffer.into(), Some(loan)))
                 }),
         )
     }

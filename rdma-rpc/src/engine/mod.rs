@@ -145,7 +145,7 @@ impl Engine {
         worked |= self.visit_busy();
         // A future that has its reply goes before the clock, but never twice in a row.
         self.skipped_clock = !(self.resources.woken.is_empty() | self.skipped_clock | just_slept);
-        if !self.skipped_clock && (self.events.clock_ticked() | just_slept) {
+        if !self.skipped_clock && (self.events.are_due(!worked) | just_slept) {
             worked |= self.check_sockets()? | self.check_timers();
         }
         if self.agenda.has_orders() || !self.doomed.is_empty() || self.timers.shutdown.is_some() {

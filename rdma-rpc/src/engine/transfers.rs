@@ -117,18 +117,22 @@ impl Transfers {
         &mut self,
         queue_pair: &mut QueuePair,
         protocol: &mut Protocol,
-        push: Transfer<(Buffer, Option<Loan>)>,
+        push: Transfer<(Memory, Option<Loan>)>,
     ) -> Result<()> {
-        let (buffer, loan) = push.memory;
+        let (memory, loan) = push.memory;
         let mut writing = Writing {
             slot: push.slot,
             rest: None,
             _loan: loan,
         };
-        if buffer.len() <= queue_pair.max_message_size() {
-            return self.write(queue_pair, protocol, buffer.into(), push.remote, writing);
-        }
-        writing.rest = Some((buffer.freeze(), push.remote));
+        let bytes = match memory {
+            Memory::Buffer(buffer) if buffer.len() > queue_pair.max_message_size() => {
+                buffer.freeze()
+            }
+            Memory::Frozen(frozen) => frozen,
+            whole => return self.write(queue_pair, protocol, whole, push.remote, writing),
+        };
+        writing.rest = Some((bytes, push.remote));
         self.write_piece(queue_pair, protocol, writing)
     }
 

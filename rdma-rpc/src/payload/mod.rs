@@ -5,14 +5,14 @@ mod spares;
 use std::fmt;
 use std::ops::Deref;
 
-use rdma_core::{Buffer, ProtectionDomain};
+use rdma_core::{Buffer, Frozen, Memory, ProtectionDomain};
 use serde::Serialize;
 
 use spares::{INLINE_BYTES, Outside, Reused, Store};
 
-/// Owned bytes, made from a slice, a `Vec` or a [`Buffer`].
+/// Owned bytes, made from a slice, a `Vec`, a [`Buffer`] or a [`Frozen`] one that many calls share.
 ///
-/// A large payload made from a `Buffer` of the endpoint's domain is sent with no copy. Small
+/// A large payload made from a buffer of the endpoint's domain is sent with no copy. Small
 /// payloads reuse their storage, so steady traffic allocates nothing.
 // One word, because it is moved a dozen times in each call.
 #[derive(Default)]
@@ -49,9 +49,27 @@ impl Payload {
         }
     }
 
-    pub(crate) fn is_registered_in(&self, domain: &ProtectionDomain) -> bool {
-        let outside = self.0.as_ref().and_then(|store| store.outside.as_ref());
-        matches!(outside, Some(Outside::Registered(buffer)) if buffer.domain() == domain)
+    /// Takes the bytes, if the queue pairs of `domain` can use them where they are.
+    pub(crate) fn take_registered(&mut self, domain: &ProtectionDomain) -> Option<Memory> {
+        let outside = self.0.as_mut()?.outside.take_if(|outside| match outside {
+            Outside::Heap(_) => false,
+            Outside::Registered(buffer) => buffer.is_registered_in(domain),
+            Outside::Shared(frozen) => frozen.is_registered_in(domain),
+        })?;
+        self.release();
+        match outside {
+            Outside::Heap(_) => None,
+            Outside::Registered(buffer) => Some(buffer.into()),
+            Outside::Shared(frozen) => Some(frozen.into()),
+        }
+    }
+
+    /// The reverse of [`take_registered`](Self::take_registered).
+    pub(crate) fn from_registered(memory: Memory) -> Self {
+        match memory {
+            Memory::Frozen(frozen) => frozen.into(),
+            other => other.into_buffer().map_or_else(Self::default, Self::from),
+        }
     }
 
     /// Moves the bytes into `buffer`, if there is one and they fit.
@@ -110,6 +128,7 @@ impl Deref for Payload {
             None => &store.inline[..store.len],
             Some(Outside::Heap(Reused(bytes))) => bytes,
             Some(Outside::Registered(buffer)) => buffer,
+            Some(Outside::Shared(frozen)) => frozen,
         }
     }
 }
@@ -168,6 +187,12 @@ impl From<String> for Payload {
 impl From<Buffer> for Payload {
     fn from(buffer: Buffer) -> Self {
         Self::outside(Outside::Registered(buffer))
+    }
+}
+
+impl From<Frozen> for Payload {
+    fn from(frozen: Frozen) -> Self {
+        Self::outside(Outside::Shared(frozen))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use rdma_core::Buffer;
+use rdma_core::{Buffer, Frozen};
 
 pub(super) const INLINE_BYTES: usize = 128;
 /// These bound what a thread keeps.
@@ -28,6 +28,7 @@ pub(super) struct Store {
 pub(super) enum Outside {
     Heap(Reused),
     Registered(Buffer),
+    Shared(Frozen),
 }
 
 pub(super) struct Reused(pub(super) Vec<u8>);

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use futures_util::future::{join, join_all};
 use memmap2::MmapMut;
 use rdma_kit::mempool::{Allocator, Pool};
-use rdma_kit::rpc::{CallError, Cause, Method};
-use rdma_kit::{Device, ProtectionDomain, QueuePair, registered_bytes};
+use rdma_kit::rpc::{CallError, Cause, Method, Payload};
+use rdma_kit::{Buffer, Device, ProtectionDomain, QueuePair, registered_bytes};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{ECHO, Local, MAKE, client, poll_once, remote, run, server, strict};
@@ -64,6 +64,25 @@ fn a_pool_buffer_is_sent_with_no_copy_and_is_home_when_the_call_returns() {
         ));
     }
     assert_eq!(registered_bytes(), registered);
+}
+
+fn frozen_bytes_serve_many_requests_and_replies_with_no_copy() {
+    // Neither side has memory to copy them into.
+    let [serving, calling] = [domain(), domain()];
+    let [cached, asked] =
+        [&serving, &calling].map(|domain| buffer_with(domain, &pattern(1, 50_000)).freeze());
+    let server = server().domain(&serving).bulk_memory(4_096);
+    let server = server.serve_sync(TEST, move |_| Payload::from(cached.clone()));
+    let local = Local::new(server, client().domain(&calling).bulk_memory(4_096));
+    let calls = (0..4).map(|_| {
+        let landing = Buffer::allocate(&calling, 50_000).unwrap();
+        let call = local.session.call(TEST, ());
+        call.bulk(asked.clone()).reply_into(landing)
+    });
+    for reply in local.run(join_all(calls)) {
+        assert!(reply.unwrap()[..] == pattern(1, 50_000));
+    }
+    assert!(asked.thaw().is_ok());
 }
 
 fn a_buffer_of_another_domain_is_copied() {
@@ -289,6 +308,7 @@ roles!(TESTS:
     every_size_echoes_whole_with_and_without_windows,
     a_small_request_gets_a_large_reply_of_a_size_that_nobody_guessed,
     a_pool_buffer_is_sent_with_no_copy_and_is_home_when_the_call_returns,
+    frozen_bytes_serve_many_requests_and_replies_with_no_copy,
     a_buffer_of_another_domain_is_copied,
     transfers_finish_in_both_directions_while_the_application_keeps_every_buffer,
     the_server_admits_only_as_many_requests_as_its_memory_allows,

@@ -106,6 +106,33 @@ fn one_address_serves_many_threads_by_name_or_spread_evenly() {
     Listener::bind(address).unwrap();
 }
 
+fn two_endpoints_that_dial_each_other_at_once_get_matched_pairs_and_no_orphans() {
+    let sides = [1u8, 2].map(|name| {
+        let named = server().max_sessions(2).serve_sync(WHO, move |request| {
+            Ok([&[name], request.session().token()].concat())
+        });
+        named.listen(LOOPBACK).unwrap()
+    });
+    let both = sides.each_ref();
+    let rounds: u16 = if sides[0].domain().device().name() == "soft0" {
+        1_000
+    } else {
+        50
+    };
+    for round in 0..rounds {
+        let ask = async |from: usize| {
+            let connect = sides[from].connect(sides[1 - from].local_address().unwrap());
+            let session = connect.token(round.to_le_bytes()).await.unwrap();
+            session.call(WHO, ()).await.unwrap().into_vec()
+        };
+        let expected = |name| [&[name], &round.to_le_bytes()[..]].concat();
+        assert_eq!(run(&both, join(ask(0), ask(1))), (expected(2), expected(1)));
+        run_until(&both, || {
+            both.iter().all(|side| side.statistics().sessions == 0)
+        });
+    }
+}
+
 fn connecting_waits_for_a_server_that_starts_late() {
     let address = Listener::bind(LOOPBACK).unwrap().local_address();
     let client = client().build().unwrap();
@@ -202,6 +229,7 @@ fn a_failed_redial_fails_its_calls_as_unsent_and_the_next_call_tries_again() {
 roles!(TESTS:
     the_accept_hook_refuses_before_anything_is_made_and_handlers_see_the_token,
     one_address_serves_many_threads_by_name_or_spread_evenly,
+    two_endpoints_that_dial_each_other_at_once_get_matched_pairs_and_no_orphans,
     connecting_waits_for_a_server_that_starts_late,
     after_a_restart_old_sessions_fail_and_a_reconnecting_one_runs_no_call_twice,
     a_failed_redial_fails_its_calls_as_unsent_and_the_next_call_tries_again,
