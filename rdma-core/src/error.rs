@@ -14,6 +14,19 @@ macro_rules! invalid {
 }
 pub(crate) use invalid;
 
+/// Logs from a `Drop`, or from the middle of a clean-up. A subscriber that panics must not unwind
+/// there: it would free memory that a device can still reach.
+macro_rules! report {
+    ($level:ident, $($event:tt)*) => {{
+        let log = std::panic::AssertUnwindSafe(|| tracing::$level!($($event)*));
+        if let Err(panic) = std::panic::catch_unwind(log) {
+            // Dropping it could panic too.
+            std::mem::forget(panic);
+        }
+    }};
+}
+pub(crate) use report;
+
 /// The result of a verb.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

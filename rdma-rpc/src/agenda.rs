@@ -4,16 +4,17 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::Instant;
 
+use event_listener::Event;
 use futures_util::future::LocalBoxFuture;
 use rdma_core::{Buffer, ProtectionDomain};
 
 use crate::engine::{ChannelKey, Engine};
 use crate::protocol::Depth;
 use crate::session::SessionState;
-use crate::wakeups::{Wakeups, Watchers};
+use crate::wakeups::Wakeups;
 use crate::{Cause, Statistics};
 
 pub(crate) enum Order {
@@ -43,7 +44,7 @@ pub(crate) struct Agenda {
     /// Weak, so that dropping the endpoint frees everything.
     engine: OnceCell<Weak<RefCell<Engine>>>,
     stopped: OnceCell<Stopped>,
-    stop_watchers: Watchers,
+    stopping: Event,
 }
 
 impl Agenda {
@@ -58,7 +59,7 @@ impl Agenda {
             domain,
             engine: OnceCell::new(),
             stopped: OnceCell::new(),
-            stop_watchers: Watchers::default(),
+            stopping: Event::new(),
         }
     }
 
@@ -155,18 +156,17 @@ impl Agenda {
         self.statistics.borrow().clone()
     }
 
-    pub(crate) fn stop(&self, reason: &Arc<str>, gracefully: bool, woken: &mut Vec<Waker>) {
+    pub(crate) fn stop(&self, reason: &Arc<str>, gracefully: bool) {
         let reason = reason.clone();
         self.stopped.get_or_init(|| Stopped { reason, gracefully });
-        self.stop_watchers.take(woken);
+        self.stopping.notify(usize::MAX);
     }
 
-    /// Ready once the endpoint has stopped, with whether every session had finished its calls.
-    pub(crate) fn poll_stopped(&self, waker: &Waker) -> Poll<bool> {
-        if let Some(stopped) = self.stopped.get() {
-            return Poll::Ready(stopped.gracefully);
+    /// Waits until the endpoint has stopped, and tells whether every session had finished its calls.
+    pub(crate) async fn stopped(&self) -> bool {
+        if self.stopped.get().is_none() {
+            self.stopping.listen().await;
         }
-        self.stop_watchers.add(waker);
-        Poll::Pending
+        self.stopped.get().is_some_and(|stopped| stopped.gracefully)
     }
 }

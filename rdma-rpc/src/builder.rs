@@ -173,9 +173,9 @@ impl EndpointBuilder {
         self.domain(allocator.domain())
     }
 
-    /// The bytes of large requests that handlers may hold at once; 64 MiB by default. Further
-    /// requests stay with their callers until there is room. One of each depth of nesting is
-    /// always let in, up to twice this or twice [`max_payload`](Self::max_payload) in all.
+    /// Large requests are read while handlers hold fewer bytes of them than this; 64 MiB by default.
+    /// Further ones stay with their callers. One of each depth of nesting is always let in, up to
+    /// twice this or twice [`max_payload`](Self::max_payload) in all.
     pub fn request_memory(mut self, bytes: usize) -> Self {
         self.settings.request_memory = bytes;
         self

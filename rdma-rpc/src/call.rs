@@ -58,6 +58,17 @@ impl Draft {
 }
 
 impl Limit {
+    /// The earlier of the two.
+    #[inline]
+    pub(crate) fn and(self, other: Self) -> Self {
+        if matches!(self, Self::None) {
+            return other;
+        }
+        let deadlines = [self, other].into_iter().filter_map(Self::starting_now);
+        let earliest = deadlines.map(|(deadline, _)| deadline).min();
+        earliest.map_or(Self::None, Self::At)
+    }
+
     /// The deadline of a call that starts now, and the time left until then.
     #[inline]
     pub(crate) fn starting_now(self) -> Option<(Instant, Duration)> {
@@ -103,7 +114,8 @@ impl<R> Call<R> {
     }
 
     /// Gives the call up `timeout` after it starts, or from now if it has. The server learns the
-    /// time-out with the request. By default a call waits as long as the peer lives.
+    /// time-out with the request. Of several limits the earliest holds, and with none a call waits
+    /// as long as the peer lives.
     #[inline]
     pub fn timeout(self, timeout: Duration) -> Self {
         self.limited(Limit::After(timeout))
@@ -144,7 +156,7 @@ impl<R> Call<R> {
 
     #[inline]
     fn limited(mut self, limit: Limit) -> Self {
-        self.draft.limit = limit;
+        self.draft.limit = self.draft.limit.and(limit);
         if let Stage::Started(call) = self.stage
             && let Some((deadline, _)) = limit.starting_now()
         {

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::future::poll_fn;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
@@ -78,10 +77,10 @@ impl Endpoint {
     pub fn shutdown(&self, timeout: Duration) -> impl Future<Output = Result<()>> + use<> {
         let agenda = self.agenda.clone();
         let _already_stopped = agenda.order(Order::ShutDown(deadline_after(timeout)));
-        poll_fn(move |context| {
+        async move {
             let cut_short = Error::TimedOut("the calls in progress to finish");
-            (agenda.poll_stopped(context.waker())).map(|whole| whole.then_some(()).ok_or(cut_short))
-        })
+            agenda.stopped().await.then_some(()).ok_or(cut_short)
+        }
     }
 
     /// The address that it listens on, if it does.

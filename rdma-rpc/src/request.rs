@@ -73,7 +73,8 @@ impl<Q> Request<Q> {
     }
 
     /// Fetches the bulk, once. Large bulk stays with the caller until this is polled, so a handler
-    /// that answers without it moves none of it.
+    /// that answers without it moves none of it. That holds if the request's own value fits in a
+    /// [message](crate::EndpointBuilder::message_size); otherwise the two have come together.
     pub async fn pull(&self) -> Result<Payload, Cause> {
         self.fetch(None).await
     }

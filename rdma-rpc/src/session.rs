@@ -1,13 +1,13 @@
 //! The handle of a connection to one peer.
 
 use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::{fmt, io};
 
+use event_listener::Event;
 use rdma_core::{Error, Result};
 
 use crate::agenda::{Agenda, Order};
@@ -15,7 +15,6 @@ use crate::call::Draft;
 use crate::connect::Target;
 use crate::engine::ChannelKey;
 use crate::protocol::{Hello, Protocol};
-use crate::wakeups::Watchers;
 use crate::{Argument, Call, Cause, Client, Method, ReplyBody};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +33,9 @@ pub(crate) struct SessionState {
     listed: Cell<bool>,
     handles: Cell<usize>,
     status: Cell<Status>,
-    status_watchers: Watchers,
+    /// Waits for it to leave `Opening`.
+    opener: Cell<Option<Waker>>,
+    ended: Event,
     /// Why it could not be opened.
     failure: Cell<Option<Error>>,
     peer: Cell<SocketAddr>,
@@ -54,7 +55,8 @@ impl SessionState {
             listed: Cell::new(false),
             handles: Cell::new(0),
             status: Cell::new(Status::Opening),
-            status_watchers: Watchers::default(),
+            opener: Cell::new(None),
+            ended: Event::new(),
             failure: Cell::new(None),
             peer: Cell::new(peer),
             token,
@@ -118,7 +120,7 @@ impl SessionState {
         self.protocol.borrow_mut().open(local, peer);
         self.peer.set(at);
         self.status.set(Status::Open);
-        self.status_watchers.take(woken);
+        woken.extend(self.opener.take());
         self.mark_busy();
     }
 
@@ -130,16 +132,18 @@ impl SessionState {
         let mut protocol = self.protocol.borrow_mut();
         protocol.close(Cause::Disconnected(reason.clone()));
         woken.append(&mut protocol.woken);
+        drop(protocol);
         if self.status.replace(Status::Closed) == Status::Opening {
             let failure = self.failure.take();
             self.keep_failure(failure.unwrap_or_else(|| Self::never_opened(reason)));
         }
-        self.status_watchers.take(woken);
+        woken.extend(self.opener.take());
+        self.ended.notify(usize::MAX);
     }
 
     pub(crate) fn poll_opened(&self, waker: &Waker) -> Poll<Result<()>> {
         if self.status.get() == Status::Opening {
-            self.status_watchers.add(waker);
+            self.opener.set(Some(waker.clone()));
             return Poll::Pending;
         }
         Poll::Ready(self.failure.take().map_or(Ok(()), Err))
@@ -197,14 +201,9 @@ impl Session {
 
     /// Waits until it [has ended](Self::is_closed).
     pub async fn closed(&self) {
-        poll_fn(|context| {
-            if self.is_closed() {
-                return Poll::Ready(());
-            }
-            self.0.status_watchers.add(context.waker());
-            Poll::Pending
-        })
-        .await;
+        if !self.is_closed() {
+            self.0.ended.listen().await;
+        }
     }
 
     /// Ends it for good at the endpoint's next turn, which fails the calls in progress.

@@ -1,6 +1,5 @@
-//! How a handler's task, from any thread, gets the endpoint to poll it again, and the reverse.
+//! How a handler's task, from any thread, gets the endpoint to poll it again.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -86,22 +85,5 @@ impl Wake for TaskWaker {
         self.wakeups.any_ready.store(true, Ordering::Release);
         drop(ready);
         self.wakeups.wake_drivers();
-    }
-}
-
-/// Futures on the endpoint's thread that wait for one event.
-#[derive(Default)]
-pub(crate) struct Watchers(RefCell<Vec<Waker>>);
-
-impl Watchers {
-    pub(crate) fn add(&self, waker: &Waker) {
-        if !self.0.borrow().iter().any(|known| known.will_wake(waker)) {
-            let waker = waker.clone();
-            self.0.borrow_mut().push(waker);
-        }
-    }
-
-    pub(crate) fn take(&self, woken: &mut Vec<Waker>) {
-        woken.append(&mut self.0.borrow_mut());
     }
 }

@@ -251,7 +251,7 @@ impl Drop for Id {
         if let Err(error) = check("destroy an rdma_cm identifier", unsafe {
             self.library().rdma_destroy_id(self.raw)
         }) {
-            tracing::error!(%error, "an identifier is leaked");
+            crate::error::report!(error, %error, "an identifier is leaked");
         }
     }
 }

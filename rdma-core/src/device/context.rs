@@ -245,7 +245,7 @@ impl Context {
         result: Result<c_int, MissingSymbol>,
     ) -> bool {
         self.check(verb, result)
-            .inspect_err(|error| tracing::error!(%error, "a device object is leaked"))
+            .inspect_err(|error| crate::error::report!(error, %error, "a device object is leaked"))
             .is_ok()
     }
 }

@@ -155,6 +155,22 @@ impl Memory {
         }
     }
 
+    /// Zeroes those of the first `bytes` that the CPU can write, and gives what is left over.
+    pub(crate) fn zero_front(&mut self, bytes: usize) -> usize {
+        match self {
+            Self::Buffer(buffer) => {
+                let own = bytes.min(buffer.len());
+                buffer[..own].fill(0);
+                bytes - own
+            }
+            Self::List(pieces) => {
+                (pieces.iter_mut()).fold(bytes, |left, piece| piece.zero_front(left))
+            }
+            Self::Device(buffer) => bytes.saturating_sub(buffer.len()),
+            Self::Frozen(_) => bytes,
+        }
+    }
+
     fn set_others_filled(&mut self, bytes: usize) -> usize {
         match self {
             Self::List(pieces) => pieces

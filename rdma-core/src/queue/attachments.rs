@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::raw_completion_queue::{Entry, RawCompletionQueue};
 use super::ring::{Consumer, Producer, ring};
 use super::slot::{Kind, Slot, Slots, Ticket, WorkId};
-use super::{Completion, Operation, Status};
+use super::{Completion, DATAGRAM_HEADER_BYTES, Operation, Status};
 use crate::error::invalid;
 use crate::grant::Windows;
 use crate::{Buffer, Error, Memory, Result};
@@ -170,19 +170,27 @@ impl Attachments {
         if queue.id != id.first() || queue.owner.datagrams {
             return None;
         }
-        let (sequence, slot) = queue.slots.front()?;
+        // Only with the named receive in the ring is the oldest one sure not to be retracted.
+        let is_in_ring = match &queue.shared {
+            Some(shared) => shared.overtaken.get(id.sequence() as usize)?.is_none(),
+            None => queue.slots.position(id.sequence()) == Some(0),
+        };
+        if !is_in_ring {
+            return None;
+        }
+        let slot = queue.slots.front()?;
         let (Kind::Receive(ticket), Some(Memory::Buffer(_))) = (slot.kind, &slot.memory) else {
             return None;
         };
         let user_data = match &mut queue.shared {
-            None if sequence == id.sequence() => queue.owner.user_data,
+            None => queue.owner.user_data,
             Some(shared) if ticket == id.sequence() => {
                 let taker = self.by_number.get(&entry.raw.qp_num);
                 let user_data = taker.filter(|taker| !taker.datagrams)?.user_data;
                 shared.tickets.push_if_room(ticket);
                 user_data
             }
-            _ => return None,
+            Some(_) => return None,
         };
         let (tag, memory) = (slot.tag, slot.memory.take());
         queue.slots.forget_while(1, |_| true);
@@ -395,6 +403,10 @@ impl Owner {
         };
         if let Some(memory) = &mut memory {
             memory.set_filled(filled as usize);
+            // The device left these bytes as they were, and they now count as the datagram's.
+            if self.datagrams && !entry.sender().has_header {
+                memory.zero_front(DATAGRAM_HEADER_BYTES);
+            }
         }
         if let (Some(key), Some(windows)) = (invalidated, &self.windows) {
             windows.invalidated_by_peer(key);

@@ -162,11 +162,11 @@ impl<T> Consumer<T> {
         Some(item)
     }
 
-    /// The oldest item, with its number.
+    /// The oldest item. Like `pop`, it is only for one that the device has been given.
     #[inline(always)]
-    pub(super) fn front(&mut self) -> Option<(Sequence, &mut T)> {
+    pub(super) fn front(&mut self) -> Option<&mut T> {
         // SAFETY: the cell is published, and by `retract`'s contract the producer leaves it alone.
-        (self.len() > 0).then(|| (self.tail, unsafe { &mut *self.ring.cell(self.tail) }))
+        (self.len() > 0).then(|| unsafe { &mut *self.ring.cell(self.tail) })
     }
 
     /// Removes up to `most` of the oldest items without dropping them, for as long as `is_empty`

@@ -37,12 +37,12 @@ impl<R> ClientCall<R> {
 
     /// Like [`Call::timeout`](crate::Call::timeout). The session's thread keeps the time.
     pub fn timeout(self, timeout: Duration) -> Self {
-        self.with(|draft| draft.limit = Limit::After(timeout))
+        self.with(|draft| draft.limit = draft.limit.and(Limit::After(timeout)))
     }
 
     /// Like [`Call::deadline`](crate::Call::deadline).
     pub fn deadline(self, deadline: Instant) -> Self {
-        self.with(|draft| draft.limit = Limit::At(deadline))
+        self.with(|draft| draft.limit = draft.limit.and(Limit::At(deadline)))
     }
 
     /// Like [`Call::bulk`](crate::Call::bulk).

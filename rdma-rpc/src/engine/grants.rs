@@ -17,7 +17,7 @@ struct Granted {
     grant: Option<Grant>,
     exposure: Exposure,
     loan: Option<Loan>,
-    _counted: Charge,
+    counted: Charge,
 }
 
 fn tag(exposure: Exposure) -> u64 {
@@ -35,6 +35,9 @@ impl Grants {
         let mut worked = false;
         while queue_pair.send_room() > 0 {
             if let Some(exposure) = protocol.next_revocation() {
+                if let Some(granted) = self.0.get_mut(&tag(exposure)) {
+                    granted.counted = bulk.count_grant(None);
+                }
                 self.revoke(queue_pair, protocol, tag(exposure))?;
             } else if !protocol.grant_next(std::time::Instant::now, |wanted| {
                 let granted = self.grant(queue_pair, bulk, wanted)?;
@@ -61,9 +64,11 @@ impl Grants {
         bulk: &BulkMemory,
         wanted: &mut Wanted,
     ) -> Option<Result<RemoteRegion>> {
-        let rights = match wanted.exposure.side {
-            Side::Source => Rights::READ,
-            Side::Sink => Rights::WRITE,
+        let is_source = wanted.exposure.side == Side::Source;
+        let rights = if is_source {
+            Rights::READ
+        } else {
+            Rights::WRITE
         };
         let error = match stage(bulk, wanted)?.map(|memory| queue_pair.grant(memory, rights)) {
             Ok(Ok(grant)) => {
@@ -72,7 +77,7 @@ impl Grants {
                     grant: Some(grant),
                     exposure: wanted.exposure,
                     loan: wanted.loan.take(),
-                    _counted: Charge::new(&bulk.grants, 1),
+                    counted: bulk.count_grant(is_source.then_some(wanted.depth)),
                 };
                 self.0.insert(tag(wanted.exposure), granted);
                 return Some(Ok(remote));
@@ -86,8 +91,8 @@ impl Grants {
         if !is_crowded_out(&error) {
             return Some(Err(error));
         }
-        // A grant may lock memory, or hold a buffer that does, and the others end without this one.
-        if bulk.grants.get() > 0 || bulk.will_unlock_memory() {
+        // A grant may lock memory, or hold a buffer that does.
+        if bulk.will_end_a_grant(wanted.depth) || bulk.will_unlock_memory() {
             None
         } else if bulk.unlock_idle_memory() {
             self.grant(queue_pair, bulk, wanted)

@@ -16,6 +16,9 @@ use rdma_mempool::Allocator;
 use crate::Payload;
 use crate::protocol::{Charge, Depth, Loan, MAX_DEPTH};
 
+/// After this, a transfer stops waiting for the allocator, which shorter ones may never leave alone.
+const MAX_OVERTAKEN: u32 = 16;
+
 /// What a large payload needs a buffer for.
 #[derive(Clone, Copy)]
 pub(super) enum Role {
@@ -68,8 +71,10 @@ pub(super) struct BulkMemory {
     /// For each role, the transfers in flight in the allocator's buffers, and outside them.
     pooled: [Rc<Cell<usize>>; Role::COUNT],
     unpooled: [Rc<Cell<usize>>; Role::COUNT],
-    /// The grants of all sessions.
-    pub(super) grants: Rc<Cell<usize>>,
+    /// For each role, the longest transfer that waits for the allocator, and how many have passed it.
+    waiting: [Cell<(usize, u32)>; Role::COUNT],
+    /// The grants of all sessions: requests at each depth, and last those that wait for no handler.
+    grants: [Rc<Cell<usize>>; MAX_DEPTH as usize + 2],
 }
 
 impl BulkMemory {
@@ -90,7 +95,8 @@ impl BulkMemory {
             is_strict: !matches!(source, BulkSource::Default),
             pooled: std::array::from_fn(|_| Rc::default()),
             unpooled: std::array::from_fn(|_| Rc::default()),
-            grants: Rc::default(),
+            waiting: std::array::from_fn(|_| Cell::default()),
+            grants: std::array::from_fn(|_| Rc::default()),
         })
     }
 
@@ -103,14 +109,26 @@ impl BulkMemory {
         };
         // Keeping more would leave no locked memory for the next payload of its size.
         let can_be_kept = self.is_strict || length <= self.allocator.budget() / 4;
+        let waiting = &self.waiting[role.index()];
+        let (longest, overtaken) = waiting.get();
         match self.allocator.try_allocate(length) {
-            Ok(buffer) => return Some(Ok((buffer, loan(pooled, can_be_kept)))),
+            Ok(buffer) => {
+                waiting.set(if length < longest {
+                    (longest, overtaken.saturating_add(1))
+                } else {
+                    (0, 0)
+                });
+                return Some(Ok((buffer, loan(pooled, can_be_kept))));
+            }
             Err(error @ rdma_mempool::Error::TooLarge { .. }) if self.is_strict => {
                 return Some(Err(pool_error(error)));
             }
             // What can never fit gains nothing by waiting for pooled transfers, which may not pause.
             Err(rdma_mempool::Error::TooLarge { .. }) => {}
-            Err(_) if pooled.get() > 0 => return None,
+            Err(_) if pooled.get() > 0 && (overtaken < MAX_OVERTAKEN || length < longest / 2) => {
+                waiting.set((longest.max(length), overtaken));
+                return None;
+            }
             Err(_) => {}
         }
         if unpooled.get() > 0 {
@@ -121,7 +139,10 @@ impl BulkMemory {
             Err(error) if is_crowded_out(&error) && self.unlock_idle_memory() => {
                 self.lend(role, length)
             }
-            allocated => Some(allocated.map(|buffer| (buffer, loan(unpooled, false)))),
+            allocated => {
+                waiting.take();
+                Some(allocated.map(|buffer| (buffer, loan(unpooled, false))))
+            }
         }
     }
 
@@ -131,6 +152,16 @@ impl BulkMemory {
             .map(Role::index)
             .into_iter()
             .any(|role| self.pooled[role].get() + self.unpooled[role].get() > 0)
+    }
+
+    /// Counts a grant. `depth` is that of a request which its handler has yet to pull.
+    pub(super) fn count_grant(&self, depth: Option<Depth>) -> Charge {
+        Charge::new(&self.grants[usize::from(depth.unwrap_or(MAX_DEPTH + 1))], 1)
+    }
+
+    /// Whether some grant will end without any help from a call of `depth`.
+    pub(super) fn will_end_a_grant(&self, depth: Depth) -> bool {
+        (self.grants[usize::from(depth)..].iter()).any(|grants| grants.get() > 0)
     }
 
     /// Tells whether there was any.

@@ -112,8 +112,7 @@ impl Engine {
     /// Ends everything, and wakes every future that waits for the endpoint.
     pub(crate) fn stop(&mut self, reason: &str, gracefully: bool) {
         let reason = reason.into();
-        self.agenda
-            .stop(&reason, gracefully, &mut self.resources.woken);
+        self.agenda.stop(&reason, gracefully);
         self.close_door();
         self.timers.shutdown = None;
         for key in self.channels.keys().collect::<Vec<_>>() {

@@ -1,6 +1,8 @@
-//! The server's reads and writes, in as many pieces as the device needs.
+//! The server's reads and writes, in pieces.
 //!
-//! A next piece takes the send slot that the last one has just freed.
+//! Messages share the queue with them, so what is on it at once is bounded, or a long transfer
+//! would hold up every reply and heartbeat. A next piece takes the send slot that the last one
+//! has just freed.
 
 use std::collections::VecDeque;
 
@@ -12,6 +14,9 @@ use crate::Payload;
 use crate::agenda::Agenda;
 use crate::protocol::{Arrival, Loan, Protocol, Slot, Transfer};
 
+const MAX_PIECE: usize = 2 << 20;
+const MAX_BYTES_IN_FLIGHT: u64 = 8 << 20;
+
 /// Those in flight, which complete in the order of their queues here.
 #[derive(Default)]
 pub(super) struct Transfers {
@@ -21,6 +26,7 @@ pub(super) struct Transfers {
 
 struct Writing {
     slot: Slot,
+    length: u64,
     /// What is left of the reply after the piece in flight.
     rest: Option<(Frozen, RemoteRegion)>,
     _loan: Option<Loan>,
@@ -49,7 +55,7 @@ impl Transfers {
             }),
         };
         let mut worked = false;
-        while queue_pair.send_room() > 0 {
+        while queue_pair.send_room() > 0 && self.bytes_in_flight() < MAX_BYTES_IN_FLIGHT {
             if let Some(push) = protocol.next_push(stage) {
                 agenda.count(|statistics| statistics.bytes_written += push.remote.length);
                 self.start_write(queue_pair, protocol, push)?;
@@ -100,6 +106,12 @@ impl Transfers {
         }
     }
 
+    fn bytes_in_flight(&self) -> u64 {
+        let reads = self.reading.iter().map(|reading| reading.remote.length);
+        let lengths = reads.chain(self.writing.iter().map(|writing| writing.length));
+        lengths.map(|length| length.min(MAX_PIECE as u64)).sum()
+    }
+
     fn read_piece(
         &mut self,
         queue_pair: &mut QueuePair,
@@ -107,7 +119,7 @@ impl Transfers {
         buffer: Buffer,
     ) -> Result<()> {
         let mut piece = after(reading.remote, buffer.len());
-        piece.length = piece.length.min(queue_pair.max_message_size() as u64);
+        piece.length = piece.length.min(largest_piece(queue_pair) as u64);
         queue_pair.post(Work::read_appending(buffer, piece))?;
         self.reading.push_back(reading);
         Ok(())
@@ -122,13 +134,12 @@ impl Transfers {
         let (memory, loan) = push.memory;
         let mut writing = Writing {
             slot: push.slot,
+            length: push.remote.length,
             rest: None,
             _loan: loan,
         };
         let bytes = match memory {
-            Memory::Buffer(buffer) if buffer.len() > queue_pair.max_message_size() => {
-                buffer.freeze()
-            }
+            Memory::Buffer(buffer) if buffer.len() > largest_piece(queue_pair) => buffer.freeze(),
             Memory::Frozen(frozen) => frozen,
             whole => return self.write(queue_pair, protocol, whole, push.remote, writing),
         };
@@ -145,7 +156,7 @@ impl Transfers {
         let Some((bytes, target)) = writing.rest.take() else {
             return Ok(());
         };
-        let length = bytes.len().min(queue_pair.max_message_size());
+        let length = bytes.len().min(largest_piece(queue_pair));
         let rest = bytes.slice(length..bytes.len());
         writing.rest =
             (rest.filter(|rest| !rest.is_empty())).map(|rest| (rest, after(target, length)));
@@ -169,6 +180,10 @@ impl Transfers {
         self.writing.push_back(writing);
         Ok(())
     }
+}
+
+fn largest_piece(queue_pair: &QueuePair) -> usize {
+    queue_pair.max_message_size().min(MAX_PIECE)
 }
 
 /// The region without its first `done` bytes. A lying peer's address may wrap; its device refuses that.

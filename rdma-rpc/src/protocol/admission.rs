@@ -56,11 +56,12 @@ impl Admission {
     }
 
     /// Gives `None` until there is room. A request waits only for others of its own depth, because
-    /// shallower ones may be waiting for it.
+    /// shallower ones may be waiting for it. Its own length does not count, or short requests could
+    /// keep a long one out for ever.
     pub(super) fn admit(&self, length: usize, depth: Depth) -> Option<Result<Charge, String>> {
         let peers = &self.held[usize::from(depth)];
         let total = self.held().saturating_add(length);
-        if total > self.budget && peers.get() > 0 {
+        if self.held() >= self.budget && peers.get() > 0 {
             return None;
         }
         Some(if total > self.ceiling {

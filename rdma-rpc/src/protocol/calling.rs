@@ -39,7 +39,7 @@ impl Protocol {
         let (deadline, timeout) = timing.unzip();
         let call = self
             .ledger
-            .begin(Stage::InSlot(slot), deadline, waker, replaced);
+            .begin(Stage::InSlot(slot), depth, deadline, waker, replaced);
         self.slots.fill(slot, call, Phase::AwaitingReply);
         if let Some(deadline) = deadline {
             self.watch_deadline(deadline);
@@ -76,7 +76,9 @@ impl Protocol {
         } else if self.slots.is_open() {
             self.limits.check_outgoing(unsent.parts.len())?;
         }
-        let call = self.ledger.begin(Stage::Over, None, waker, replaced);
+        let call = self
+            .ledger
+            .begin(Stage::Over, unsent.depth, None, waker, replaced);
         self.ledger.entry(call).extras = extras;
         if let Some(deadline) = deadline {
             self.set_deadline(call, deadline);
@@ -90,7 +92,8 @@ impl Protocol {
     }
 
     pub(crate) fn set_deadline(&mut self, call: CallId, deadline: Instant) {
-        self.ledger.entry(call).deadline = Some(deadline);
+        let own = &mut self.ledger.entry(call).deadline;
+        *own = Some(own.map_or(deadline, |earlier| earlier.min(deadline)));
         self.watch_deadline(deadline);
     }
 

@@ -187,16 +187,16 @@ impl Protocol {
         entry.reply = layout.inline.into();
         entry.body_length = layout.body_length as usize;
         let is_one_part = layout.holds_body() || entry.body_length == length;
+        // Zeroed, or a server that writes nothing would get an earlier user's bytes taken for its reply.
         let landing = entry.extras.as_mut().and_then(|extras| {
-            (extras.landing).take_if(|buffer| is_one_part && buffer.set_len(length).is_ok())
+            (extras.landing).take_if(|buffer| is_one_part && buffer.resize(length, 0).is_ok())
         });
         self.exposing.sinks.push_back(Wanted {
             exposure: Exposure {
                 call,
                 side: Side::Sink,
             },
-            // The reply exists, so it waits for no other call.
-            depth: 0,
+            depth: entry.depth,
             length,
             memory: landing.map(Payload::from),
             loan: None,

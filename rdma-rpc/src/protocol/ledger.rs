@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::exposing::Access;
 use super::parts::{Extras, Packed};
 use super::slots::Place;
-use super::{Protocol, Slot};
+use super::{Depth, Protocol, Slot};
 use crate::{CallError, Payload};
 
 /// Valid until its future has taken the outcome or is dropped.
@@ -43,6 +43,7 @@ pub(super) struct Entry {
     /// Between an offer and the end, the part of the reply that came in the frame.
     pub(super) reply: Payload,
     pub(super) body_length: usize,
+    pub(super) depth: Depth,
     pub(super) error: Option<Box<CallError>>,
     pub(super) extras: Option<Box<Extras>>,
 }
@@ -64,6 +65,7 @@ impl Default for Entry {
             waker: Waker::noop().clone(),
             reply: Payload::default(),
             body_length: 0,
+            depth: 0,
             error: None,
             extras: None,
         }
@@ -123,6 +125,7 @@ impl Ledger {
     pub(super) fn begin(
         &mut self,
         stage: Stage,
+        depth: Depth,
         deadline: Option<Instant>,
         waker: &Waker,
         replaced: &mut Option<Waker>,
@@ -130,6 +133,7 @@ impl Ledger {
         let call = self.free.pop().unwrap_or_else(|| self.grow());
         let entry = self.entry(call);
         (entry.stage, entry.caller, entry.deadline) = (stage, Caller::Pending, deadline);
+        entry.depth = depth;
         entry.set_waker(waker, replaced);
         call
     }

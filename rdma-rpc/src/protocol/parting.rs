@@ -22,9 +22,10 @@ impl Parting {
         self.said_goodbye | self.heard_goodbye
     }
 
-    /// After *done*, the peer stays only for as long as it waits for a call of its own.
+    /// A peer that leaves takes only the calls that its own may be waiting for. Handlers of other
+    /// sessions could keep it busy for ever.
     pub(super) fn allows_call(&self, depth: Depth, served: &ServeSlots) -> bool {
-        !self.has_begun() || (depth > 0 && !(self.said_done && served.is_idle()))
+        !self.has_begun() || (depth > 0 && !(self.heard_goodbye && served.is_idle()))
     }
 
     pub(super) fn goodbye_arrived(&mut self) -> Result<(), Violation> {

@@ -6,10 +6,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{join, join_all};
+use rdma_kit::QueuePair;
 use rdma_kit::rpc::{CallError, Cause, EndpointBuilder, Method, Payload, Request, Responder};
 
-use super::{ECHO, HANG, Local, client, poll_once, run, run_until, server};
-use crate::support::{PATIENCE, assert_mentions, pattern};
+use super::{ECHO, HANG, Local, client, poll_once, run, run_until, server, strict};
+use crate::support::{MIB, PATIENCE, assert_mentions, limit_locked_memory, pattern};
 
 const TEST: Method = Method::new("test");
 /// Calls back with a number one less, down to 0, and counts the calls.
@@ -119,6 +120,35 @@ fn the_server_drops_an_expired_handler_with_no_word_from_the_caller() {
     assert_eq!(expired, CallError::OutcomeUnknown(Cause::TimedOut));
 }
 
+fn of_several_limits_the_earliest_holds_in_any_order() {
+    let local = Local::new(server(), client());
+    let (short, late) = (Duration::from_millis(20), Instant::now() + 10 * PATIENCE);
+    let call = || local.session.call(HANG, ());
+    for limited in [
+        call().timeout(short).deadline(late),
+        call().deadline(late).timeout(short),
+    ] {
+        assert_mentions(local.run(limited).unwrap_err(), "it timed out");
+    }
+}
+
+fn a_nested_call_does_not_wait_for_the_locked_memory_of_the_call_around_it() {
+    const BACK: Method = Method::new("back");
+    limit_locked_memory(8 * MIB);
+    let asking = server().serve(TEST, async |request| {
+        Ok(request.session().call(BACK, ()).await?)
+    });
+    let windowless = strict(QueuePair::builder().memory_windows(false));
+    let calling = client()
+        .queue_pair(windowless)
+        .serve(BACK, async |request| {
+            Ok(request.session().call(ECHO, vec![0; 3 * MIB]).await?)
+        });
+    let local = Local::new(asking, calling);
+    let outer = local.run(local.session.call(TEST, ()).bulk(vec![0; 3 * MIB]));
+    assert_mentions(outer.unwrap_err(), "the locked-memory limit");
+}
+
 fn a_deadline_that_has_passed_sends_nothing() {
     let local = Local::new(server(), client());
     let late = local.run(local.session.call(ECHO, ()).deadline(Instant::now()));
@@ -178,6 +208,8 @@ roles!(TESTS:
     a_kept_call_sees_its_cancellation_and_its_late_reply_reaches_nobody,
     the_deadline_reaches_the_handler_and_the_calls_made_within_it,
     the_server_drops_an_expired_handler_with_no_word_from_the_caller,
+    of_several_limits_the_earliest_holds_in_any_order,
+    a_nested_call_does_not_wait_for_the_locked_memory_of_the_call_around_it,
     a_deadline_that_has_passed_sends_nothing,
     nested_calls_finish_when_slots_and_memory_are_all_taken,
     calls_nested_without_end_fail_with_the_reason,

@@ -131,7 +131,7 @@ fn the_server_admits_only_as_many_requests_as_its_memory_allows() {
     );
     let (count, permits) = (running.clone(), release.clone());
     let holding = server()
-        .request_memory(25_000)
+        .request_memory(20_000)
         .serve(TEST, async move |_request| {
             count.set(count.get() + 1);
             permits.acquire().await?.forget();

@@ -173,6 +173,8 @@ fn after_a_restart_old_sessions_fail_and_a_reconnecting_one_runs_no_call_twice()
     assert!(poll_once(&mut interrupted).is_pending());
     run_until(&[&first, &client], || runs.get() == 1);
 
+    let mut slow_watcher = Box::pin(lasting.closed());
+    assert!(poll_once(&mut slow_watcher).is_pending());
     drop(first);
     run(&[&client], join(plain.closed(), lasting.closed()));
     let impatient = lasting.call(ECHO, ()).timeout(Duration::from_millis(50));
@@ -184,6 +186,7 @@ fn after_a_restart_old_sessions_fail_and_a_reconnecting_one_runs_no_call_twice()
     let second = counting().listen(address).unwrap();
     let both = [&second, &client];
     assert_eq!(run(&both, patient).unwrap()[..], [1; 9_000]);
+    assert!(!lasting.is_closed() && poll_once(&mut slow_watcher).is_ready());
     let interrupted = run(&both, interrupted).unwrap_err();
     assert!(matches!(
         interrupted,

@@ -5,11 +5,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use rdma_kit::rpc::{Endpoint, Method, Session};
+use futures_util::{StreamExt, stream};
+use rdma_kit::rpc::{Endpoint, Method, Payload, Session};
+use rdma_kit::soft::Faults;
 use rdma_kit::{Device, ProtectionDomain, registered_bytes};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use super::{ECHO, Local, client, poll_once, run, run_until, server};
+use super::{ECHO, Local, MAKE, client, poll_once, run, run_until, server};
 use crate::support::harness::skip;
 use crate::support::{LOOPBACK, MIB, pattern};
 
@@ -118,7 +120,60 @@ fn a_session_with_thousands_of_calls_waiting_holds_up_no_other() {
     assert!(place < 1_000, "it was served after {place} others");
 }
 
+fn a_stream_of_short_transfers_keeps_no_long_one_waiting() {
+    const KEEP: Method = Method::new("keep");
+    let tight = server().request_memory(64 << 10).bulk_memory(64 << 10);
+    let keeping = tight.serve(KEEP, async |request| {
+        let _held = request;
+        std::future::pending::<Payload>().await
+    });
+    let local = Local::new(keeping, client());
+    let other = local.connect(&local.client);
+    let mut kept = other.call(KEEP, vec![0; 5_000]);
+    assert!(poll_once(&mut kept).is_pending());
+    local.run_until(|| local.server.statistics().requests_received == 1);
+
+    let mut long = local.session.call(ECHO, vec![0; 64 << 10]);
+    let mut stream = stream::iter(0..2_000)
+        .map(|_| other.call(ECHO, vec![0; 5_000]))
+        .buffered(4);
+    let passed = (0..2_000).take_while(|_| {
+        assert!(local.run(stream.next()).unwrap().is_ok());
+        poll_once(&mut long).map(Result::unwrap).is_pending()
+    });
+    assert!(passed.count() < 500);
+}
+
+fn a_long_write_lets_other_replies_through() {
+    const KEEP: Method = Method::new("keep");
+    let (kept, serving) = (Rc::new(RefCell::new(None)), soft_domain("default"));
+    let faults = Faults::of(serving.device().as_raw()).unwrap();
+    let shared = kept.clone();
+    let keeping = server()
+        .domain(&serving)
+        .serve_later(KEEP, move |_, responder| {
+            shared.replace(Some(responder));
+        });
+    let local = Local::new(keeping, client().domain(&soft_domain("default")));
+    let mut short = local.session.call(KEEP, ());
+    let mut long = local.session.call(MAKE, (3 * MIB).to_le_bytes());
+    assert!(poll_once(&mut short).is_pending() && poll_once(&mut long).is_pending());
+    let has_begun = || local.server.statistics().bytes_written > 0;
+    run_until(&[&local.client, &local.server], has_begun);
+    faults.hold_transfers(true);
+    kept.take().unwrap().reply(Ok(()));
+    local.server.progress().unwrap();
+    faults.hold_transfers(false);
+
+    run(&[&local.client], short).unwrap();
+    (0..100).for_each(|_| _ = local.client.progress().unwrap());
+    assert!(poll_once(&mut long).is_pending());
+    assert_eq!(local.run(long).unwrap().len(), 3 * MIB);
+}
+
 roles!(TESTS:
+    a_stream_of_short_transfers_keeps_no_long_one_waiting,
+    a_long_write_lets_other_replies_through,
     a_server_holds_a_thousand_sessions_of_at_most_four_messages_each,
     on_a_device_with_small_queues_sessions_work_or_are_refused_with_the_reason,
     a_busy_session_gets_more_receives_and_gives_them_back_when_idle,

@@ -1,12 +1,13 @@
 //! Shutting an endpoint down.
 
+use std::cell::OnceCell;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
 use rdma_kit::Error;
-use rdma_kit::rpc::{CallError, Cause, Method};
+use rdma_kit::rpc::{CallError, Cause, Method, Session};
 use tokio::sync::Semaphore;
 
 use super::{ECHO, HANG, Local, client, poll_once, run, run_until, server};
@@ -19,7 +20,7 @@ fn calls_in_progress_finish_with_their_nested_calls_and_new_ones_are_not_sent() 
         server().listen(LOOPBACK).unwrap(),
         Rc::new(Semaphore::new(0)),
     );
-    let to_backend = Rc::new(std::cell::OnceCell::<rdma_kit::rpc::Session>::new());
+    let to_backend = Rc::new(OnceCell::<Session>::new());
     let (permits, onward) = (gate.clone(), to_backend.clone());
     let gated = server().serve(TEST, async move |request| {
         permits.acquire().await?.forget();
@@ -58,6 +59,30 @@ fn calls_in_progress_finish_with_their_nested_calls_and_new_ones_are_not_sent() 
     assert_mentions(run(&all, connect).unwrap_err(), "was shut down");
 }
 
+fn the_handlers_of_a_middle_tier_start_no_more_calls_on_a_backend_that_leaves() {
+    let backend = server().listen(LOOPBACK).unwrap();
+    let to_backend = Rc::new(OnceCell::<Session>::new());
+    let onward = to_backend.clone();
+    let proxy = server().serve(TEST, async move |_| {
+        Ok(onward.get().unwrap().call(ECHO, ()).await?)
+    });
+    let local = Local::new(proxy, client());
+    let all = [&local.server, &local.client, &backend];
+    let session = run(&all, local.server.connect(backend.local_address().unwrap())).unwrap();
+    let mut overlapping = session.call(HANG, ());
+    assert!(poll_once(&mut overlapping).is_pending());
+    to_backend.set(session.clone()).unwrap();
+
+    let shutdown = backend.shutdown(PATIENCE);
+    run_until(&all, || poll_once(&mut session.call(ECHO, ())).is_ready());
+    assert_mentions(
+        run(&all, local.session.call(TEST, ())).unwrap_err(),
+        "shutting down",
+    );
+    drop(overlapping);
+    run(&all, shutdown).unwrap();
+}
+
 fn a_call_that_outlasts_the_time_out_is_cut_and_reported() {
     let local = Local::new(server(), client());
     let mut stuck = local.session.call(HANG, ());
@@ -87,6 +112,7 @@ fn both_sides_can_shut_down_at_once_with_calls_on_the_way() {
 
 roles!(TESTS:
     calls_in_progress_finish_with_their_nested_calls_and_new_ones_are_not_sent,
+    the_handlers_of_a_middle_tier_start_no_more_calls_on_a_backend_that_leaves,
     a_call_that_outlasts_the_time_out_is_cut_and_reported,
     both_sides_can_shut_down_at_once_with_calls_on_the_way,
 );

@@ -266,6 +266,32 @@ fn a_region_that_will_not_deregister_fails_its_connection_and_is_tried_again() {
     assert_eq!(side.next().result, Err(Status::Flushed));
 }
 
+fn a_logger_that_panics_cannot_interrupt_a_revocation() {
+    use tracing::span::{Attributes, Id, Record};
+    struct Hostile;
+    impl tracing::Subscriber for Hostile {
+        fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+            true
+        }
+        fn event(&self, _: &tracing::Event<'_>) {
+            panic!("as the test asked");
+        }
+        fn new_span(&self, _: &Attributes<'_>) -> Id {
+            Id::from_u64(1)
+        }
+        fn record(&self, _: &Id, _: &Record<'_>) {}
+        fn record_follows_from(&self, _: &Id, _: &Id) {}
+        fn enter(&self, _: &Id) {}
+        fn exit(&self, _: &Id) {}
+    }
+    let (mut side, mut peer, faults) = faulty_pair("no-windows", &QueuePair::builder());
+    let grant = side.grant_to(&mut peer, side.holding(b"mine"), Rights::WRITE);
+    side.expect_message(8);
+    fail_next(&faults, Verb::DeregMr);
+    tracing::subscriber::with_default(Hostile, || drop(grant));
+    assert_eq!(side.next().result, Err(Status::Flushed));
+}
+
 fn a_refused_shared_receive_gives_its_room_back() {
     let (mut side, _peer, faults) = faulty_pair("default", &QueuePair::builder().receive_depth(1));
     let mut shared = SharedReceiveQueue::builder(1)
@@ -325,6 +351,7 @@ roles!(TESTS:
     a_reset_that_fails_halfway_can_be_repeated,
     a_sleeper_gets_the_requests_of_a_queue_pair_that_another_thread_drops,
     a_region_that_will_not_deregister_fails_its_connection_and_is_tried_again,
+    a_logger_that_panics_cannot_interrupt_a_revocation,
     a_refused_shared_receive_gives_its_room_back,
     a_pool_that_panics_strands_no_other_request,
     each_set_up_step_can_fail_and_nothing_leaks,

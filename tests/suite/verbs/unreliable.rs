@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rdma_kit::transport::{Transport, Uc, Ud};
 use rdma_kit::{
-    AddressHandle, Buffer, Completion, CompletionQueue, DATAGRAM_HEADER_BYTES, Error, Operation,
-    Path, QueuePair, QueuePairBuilder, Rights, Work,
+    AddressHandle, Buffer, Completion, CompletionQueue, DATAGRAM_HEADER_BYTES, Device, Error,
+    Operation, Path, ProtectionDomain, QueuePair, QueuePairBuilder, Rights, Work,
 };
 
 use super::{join, next_completion};
@@ -15,10 +15,13 @@ struct End<T: Transport>(QueuePair<T>, CompletionQueue);
 
 impl<T: Transport> End<T> {
     fn new(settings: &QueuePairBuilder) -> Self {
-        let domain = domain();
+        Self::on(&domain(), settings)
+    }
+
+    fn on(domain: &ProtectionDomain, settings: &QueuePairBuilder) -> Self {
         let mut completions = CompletionQueue::new(domain.device(), 128).unwrap();
         Self(
-            settings.build_as(&domain, &mut completions, None).unwrap(),
+            settings.build_as(domain, &mut completions, None).unwrap(),
             completions,
         )
     }
@@ -111,6 +114,23 @@ fn a_datagram_is_answered_from_its_completion() {
     }
 }
 
+fn a_datagram_with_no_header_uncovers_no_old_bytes() {
+    let device = rdma_kit::soft::with_profile("infiniband", || Device::open("soft0")).unwrap();
+    let mut end = End::<Ud>::on(
+        &ProtectionDomain::new(&device).unwrap(),
+        &QueuePair::builder().queue_key(7),
+    );
+    let own = end.0.address(None).unwrap();
+    let mut path = Path::between(&device.port().unwrap(), &own, &own);
+    path.global = None;
+    let handle = AddressHandle::new(end.0.domain(), &path, own.queue_pair, 7).unwrap();
+    let recycled = buffer_with(end.0.domain(), &[0xff; 100]);
+    end.0.receive(recycled, 0).unwrap();
+    end.0.post(Work::send_inline_to(b"new", &handle)).unwrap();
+    let expected = [&[0; DATAGRAM_HEADER_BYTES][..], b"new"].concat();
+    assert_eq!(end.next().into_buffer().unwrap()[..], expected);
+}
+
 fn a_datagram_needs_the_right_key_and_must_fit_the_mtu() {
     let (mut sender, mut receiver) = (
         End::<Ud>::new(&QueuePair::builder()),
@@ -159,5 +179,6 @@ fn a_datagram_needs_the_right_key_and_must_fit_the_mtu() {
 roles!(TESTS:
     an_unreliable_connection_sends_and_writes,
     a_datagram_is_answered_from_its_completion,
+    a_datagram_with_no_header_uncovers_no_old_bytes,
     a_datagram_needs_the_right_key_and_must_fit_the_mtu,
 );

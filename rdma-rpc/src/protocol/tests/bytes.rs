@@ -1,7 +1,7 @@
 //! The golden bytes, and what a peer's wrong ones can do.
 
 use proptest::prelude::*;
-use rdma_core::RemoteRegion;
+use rdma_core::{Buffer, Device, ProtectionDomain, RemoteRegion};
 
 use super::super::frame::{Head, Layout};
 use super::*;
@@ -140,6 +140,30 @@ fn a_peer_that_never_takes_its_replies_cannot_grow_the_outbox_for_ever() {
         flood,
         Err(Violation("it reuses slots without taking their replies"))
     );
+}
+
+#[test]
+fn a_server_that_writes_nothing_uncovers_no_old_bytes_in_the_callers_buffer() {
+    let domain = ProtectionDomain::new(&Device::open("soft0").unwrap()).unwrap();
+    let mut recycled = Buffer::allocate(&domain, 300).unwrap();
+    recycled.resize(300, 0xff).unwrap();
+    recycled.clear();
+    let mut caller = machine();
+    let call = start(&mut caller, 0);
+    caller
+        .ledger
+        .entry(call)
+        .extras
+        .get_or_insert_default()
+        .landing = Some(recycled);
+
+    let length = 300u64.to_le_bytes();
+    let offer = [&b"\0\0\x07\0\0\0\x10\0"[..], &length, &length].concat();
+    requests(&mut caller, &offer, Instant::now()).unwrap();
+    assert!(caller.grant_next(Instant::now, |sink| {
+        assert_eq!(sink.memory.as_deref(), Some(&[0; 300][..]));
+        Some(Ok(REGION))
+    }));
 }
 
 /// Frames of the right length for their kind, full of small numbers, so that many get far.

@@ -380,7 +380,7 @@ impl Peer {
             .extend(std::iter::from_fn(|| protocol.next_revocation()));
         let mut grant = |wanted: &mut Wanted| {
             let role =
-                usize::from(wanted.depth) + usize::from(wanted.exposure.side == Side::Source);
+                usize::from(wanted.depth + 1) * usize::from(wanted.exposure.side == Side::Source);
             let buffer =
                 (self.buffers[role].get() == 0).then(|| Charge::new(&self.buffers[role], 1))?;
             let memory = wanted
