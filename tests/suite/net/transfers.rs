@@ -1,7 +1,7 @@
 //! Reads, writes and atomics.
 
 use futures_util::future::join_all;
-use rdma_kit::net::{Error, RemoteMemory};
+use rdma_kit::net::{Error, Node, RemoteMemory};
 use rdma_kit::{Memory, Rights};
 
 use super::rig::*;
@@ -43,9 +43,8 @@ fn reads_and_writes_of_any_size_move_the_right_bytes() {
 fn transfers_are_split_at_the_devices_message_limit() {
     require_soft0();
     on_one_runtime(async || {
-        let small = rdma_kit::soft::with_profile("small", || rdma_kit::net::Node::new().unwrap());
-        let (client, _server) =
-            pair_on(&small, &rdma_kit::net::Node::new().unwrap(), &options()).await;
+        let small = || rdma_kit::soft::with_profile("small", || Node::new().unwrap());
+        let (client, _server) = pair_on(&small(), &small(), &options()).await;
         let remote = client
             .request_memory(MIB + 1, Rights::READ_WRITE)
             .await
