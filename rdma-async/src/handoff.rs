@@ -93,6 +93,8 @@ pub(crate) struct Waiters {
     driver: Option<Waker>,
     /// Whether a future has polled the device since the driver last went to rest.
     attended: bool,
+    /// Whether more than timers and heartbeats has happened since then.
+    has_had_traffic: bool,
     /// Set while the driver rests without having armed the device.
     dozing_until: Option<Instant>,
 }
@@ -120,8 +122,14 @@ impl Waiters {
         self.woken.extend(self.driver.take());
     }
 
-    pub(crate) fn any_is_parked(&self) -> bool {
-        self.parked > 0
+    #[inline]
+    pub(crate) fn note_traffic(&mut self) {
+        self.has_had_traffic = true;
+    }
+
+    /// Whether a future is parked, and its result may come soon.
+    pub(crate) fn are_worth_spinning_for(&self) -> bool {
+        self.parked > 0 && self.has_had_traffic
     }
 
     /// The driver is about to sleep. Gives the end of its doze, or `None` if it must arm the device.
@@ -131,6 +139,7 @@ impl Waiters {
         {
             self.discard(old);
         }
+        self.has_had_traffic = false;
         if std::mem::take(&mut self.attended) {
             self.dozing_until = Some(now + DOZE);
         }
@@ -141,6 +150,7 @@ impl Waiters {
     fn park(&mut self, key: WaiterKey, waker: Waker) {
         self.slots[key].waker = Some(waker);
         self.parked += 1;
+        self.note_traffic();
         if self.dozing_until.take().is_some() {
             self.wake_driver();
         }

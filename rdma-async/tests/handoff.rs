@@ -122,7 +122,8 @@ fn check(messages: u32, program: fn(&Shared<Engine>)) {
         shared.with(|engine| {
             engine.turn();
             assert_eq!(engine.messages, 0);
-            assert!(!engine.waiters.any_is_parked());
+            engine.waiters.note_traffic();
+            assert!(!engine.waiters.are_worth_spinning_for());
             engine.is_over = true;
             engine.waiters.wake_driver();
         });

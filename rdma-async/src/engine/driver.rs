@@ -54,7 +54,8 @@ impl Drive for Driver {
         Ok(self.shared.with(|engine| {
             engine.agenda.is_urgent |= thorough > 0;
             let worked = engine.turn() | engine.is_spent();
-            self.is_awaited.set(engine.waiters().any_is_parked());
+            self.is_awaited
+                .set(engine.waiters().are_worth_spinning_for());
             worked
         }))
     }

@@ -161,6 +161,9 @@ impl Channel {
             return Ok(());
         };
         liveness.heard();
+        if frame != Frame::Nothing {
+            agenda.waiters.note_traffic();
+        }
         flow.receive(refund)?;
         let inbox = &mut self.inbox;
         let message = match frame {

@@ -178,6 +178,7 @@ impl Channel {
             return agenda.waiters.discard(completion.memory);
         };
         job.in_flight -= 1;
+        agenda.waiters.note_traffic();
         self.jobs.bytes_in_flight -= match (&job.plan, &completion.memory) {
             (Plan::Pages { .. }, Some(share)) => share.len(),
             _ => std::mem::take(&mut job.lone_bytes),

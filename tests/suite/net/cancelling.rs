@@ -123,7 +123,7 @@ async fn until_cut<F: Future>(cut: u32, future: F) -> Option<F::Output> {
 
 /// Runs `case` with ever later cuts, until it tells that its future has ended.
 fn at_every_poll(case: impl AsyncFn(&Trial) -> bool) {
-    let is_soft = rdma_kit::Device::open_default().unwrap().name() == rdma_kit::soft::DEVICE_NAME;
+    let is_soft = is_soft0();
     let next_seed = Cell::new(0);
     let executors = [
         Executor::TokioOneThread,

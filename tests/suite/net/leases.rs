@@ -80,11 +80,7 @@ fn an_expired_lease_is_refused_locally_and_the_connection_lives_on() {
     on_one_runtime(async || {
         let (client, server) = pair().await;
         let mut offer = server
-            .offer_for(
-                holding(&server, b"unchanged"),
-                Rights::WRITE,
-                Duration::from_secs(1),
-            )
+            .offer_for(holding(&server, b"unchanged"), Rights::WRITE, brief())
             .await
             .unwrap();
         let remote = client.next_offer().await.unwrap();

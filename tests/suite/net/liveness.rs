@@ -11,8 +11,6 @@ use super::rig::*;
 use crate::support::peer::{Peer, announce};
 use crate::support::{LOOPBACK, PATIENCE, assert_mentions};
 
-const TIMEOUT: Duration = Duration::from_secs(1);
-
 fn echoing_listener() {
     on_one_runtime(async || {
         let listener = Node::new()
@@ -102,26 +100,29 @@ fn a_frozen_peer_is_noticed_with_an_idle_processor_and_a_quiet_one_is_not_blamed
             Peer::spawn("echoing_listener"),
             Peer::spawn("echoing_listener"),
         );
-        let (node, options) = (Node::new().unwrap(), options().peer_timeout(TIMEOUT));
+        let (node, options) = (Node::new().unwrap(), options().peer_timeout(brief()));
         let healthy = node.connect_with(quiet.address, &options).await.unwrap();
         let doomed = node.connect_with(frozen.address, &options).await.unwrap();
         assert_echoes(&doomed).await;
         frozen.freeze();
         let (start, spent) = (Instant::now(), processor_time());
-        assert_mentions(doomed.receive().await.unwrap_err(), "silent for 1s");
-        assert!(start.elapsed() > TIMEOUT / 2);
+        assert_mentions(
+            doomed.receive().await.unwrap_err(),
+            &format!("silent for {:?}", brief()),
+        );
+        assert!(start.elapsed() > brief() / 2);
         assert!(
             processor_time() - spent < start.elapsed() / 4,
             "the process did not sleep"
         );
-        pause(TIMEOUT / 4).await;
+        pause(brief() / 4).await;
         assert_echoes(&healthy).await;
     });
 }
 
 fn closing_gives_up_on_a_peer_that_takes_nothing() {
     on_one_runtime(async || {
-        let (client, server) = pair_with(&options().window(1).peer_timeout(TIMEOUT)).await;
+        let (client, server) = pair_with(&options().window(1).peer_timeout(brief())).await;
         let remote = client.request_memory(0, Rights::WRITE).await.unwrap();
         client.send(b"fills the window").await.unwrap();
         let (written, closed) = join(
@@ -144,8 +145,7 @@ fn both_sides_dial_at_once_and_get_matched_pairs() {
         );
         let listeners = join_all(nodes.iter().map(|node| node.listen_with(LOOPBACK, &small))).await;
         let listeners = Vec::from_iter(listeners.into_iter().map(Result::unwrap));
-        let is_soft = nodes[0].device().name() == rdma_kit::soft::DEVICE_NAME;
-        for round in 0..if is_soft { 100u32 } else { 10 } {
+        for round in 0..if is_soft0() { 100u32 } else { 10 } {
             join_all([(0, 1), (1, 0)].map(async |(from, to): (usize, usize)| {
                 let name = format!("{round} from {from}");
                 let options = small.clone().token(&*name);

@@ -9,9 +9,6 @@ use super::rig::*;
 use crate::support::harness::command_for;
 use crate::support::{PATIENCE, assert_mentions, pattern};
 
-/// For tests that wait for it to pass.
-const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
-
 fn exchanging_rank() {
     let on_async_io = std::env::var("RANK").unwrap().parse::<u8>().unwrap() % 2 == 1;
     let executor = if on_async_io {
@@ -85,11 +82,8 @@ fn assert_missing<T: std::fmt::Debug>(outcome: &Result<T, Error>, expected: &[us
 
 fn every_rank_is_told_who_never_arrived() {
     on_one_runtime(async || {
-        let (with_host, without) = join(
-            meet(&[0, 2], 4, SHORT_TIMEOUT),
-            meet(&[1], 2, SHORT_TIMEOUT),
-        )
-        .await;
+        let (with_host, without) =
+            join(meet(&[0, 2], 4, 2 * brief()), meet(&[1], 2, 2 * brief())).await;
         with_host
             .iter()
             .for_each(|outcome| assert_missing(outcome, &[1, 3]));
@@ -143,7 +137,7 @@ fn a_barrier_waits_for_every_rank_and_names_one_that_has_gone() {
 
 fn a_barrier_names_the_ranks_that_are_late() {
     on_one_runtime(async || {
-        let meshes = meet(&[0, 1], 2, SHORT_TIMEOUT).await;
+        let meshes = meet(&[0, 1], 2, 2 * brief()).await;
         assert_missing(&meshes[0].as_ref().unwrap().barrier().await, &[1]);
     });
 }

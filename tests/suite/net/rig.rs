@@ -150,8 +150,17 @@ pub fn empty(connection: &Connection, capacity: usize) -> Buffer {
     connection.allocator().try_allocate(capacity).unwrap()
 }
 
+pub fn is_soft0() -> bool {
+    Device::open_default().unwrap().name() == DEVICE_NAME
+}
+
+/// For a time limit that a test waits out, but must first beat. Other devices may be emulated.
+pub fn brief() -> Duration {
+    Duration::from_secs(if is_soft0() { 1 } else { 4 })
+}
+
 pub fn require_soft0() {
-    if Device::open_default().unwrap().name() != DEVICE_NAME {
+    if !is_soft0() {
         skip("only the software device can provoke this");
     }
 }
