@@ -1,0 +1,165 @@
+//! A long run of mixed traffic under cancels, kills and device faults. `cargo xtask soak` starts it.
+//!
+//! It runs in rounds. Each opens sessions and connections to every server, loads them while
+//! servers are killed and faults are injected, closes them, and then takes stock.
+
+mod calls;
+mod chaos;
+mod connections;
+mod server;
+mod usage;
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+use fastrand::Rng;
+use futures_util::future::{try_join_all, try_join3};
+use rdma_kit::net::Node;
+use rdma_kit::rpc::Endpoint;
+
+use server::Server;
+use usage::Usage;
+
+const SERVERS: usize = 3;
+const ROUND: Duration = Duration::from_secs(4);
+/// A wait that is longer counts as a hang.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Parser)]
+struct Arguments {
+    #[arg(long)]
+    seconds: Option<u64>,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Be a server, on these two ports
+    #[arg(long, num_args = 2)]
+    serve: Option<Vec<u16>>,
+    /// What `cargo bench` passes
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+/// What has happened so far.
+#[derive(Default)]
+struct Tally {
+    calls_verified: Cell<u64>,
+    calls_cancelled: Cell<u64>,
+    calls_failed: Cell<u64>,
+    messages_verified: Cell<u64>,
+    leases_verified: Cell<u64>,
+    leases_expired: Cell<u64>,
+    kills: Cell<u64>,
+    faults: Cell<u64>,
+}
+
+impl Tally {
+    fn print(&self) {
+        for (name, counter) in [
+            ("calls verified", &self.calls_verified),
+            ("calls cancelled", &self.calls_cancelled),
+            (
+                "calls failed by a deadline, a kill or a fault",
+                &self.calls_failed,
+            ),
+            ("messages verified", &self.messages_verified),
+            ("leases verified", &self.leases_verified),
+            ("leases expired", &self.leases_expired),
+            ("servers killed", &self.kills),
+            ("faults injected", &self.faults),
+        ] {
+            println!("{:>12} {name}", counter.get());
+        }
+    }
+}
+
+fn count(counter: &Cell<u64>) {
+    counter.update(|count| count + 1);
+}
+
+/// Bytes that no other payload is likely to have.
+fn random_bytes(random: &mut Rng, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    random.fill(&mut bytes);
+    bytes
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    match (arguments.serve.as_deref(), arguments.seconds) {
+        (Some(&[calls, connections]), _) => server::serve(calls, connections).await,
+        (_, Some(seconds)) => {
+            let endpoint = calls::serving(Endpoint::builder()).build()?;
+            let soaking = soak(&endpoint, Duration::from_secs(seconds), arguments.seed);
+            rdma_kit::tokio::run_until(&endpoint, soaking).await?
+        }
+        _ => {
+            println!("run `cargo xtask soak`");
+            Ok(())
+        }
+    }
+}
+
+async fn soak(endpoint: &Endpoint, length: Duration, seed: u64) -> Result<()> {
+    let device = endpoint.domain().device();
+    println!("soaking {} for {length:?} with seed {seed}", device.name());
+    let node = Node::builder().device(device).build()?;
+    let mut servers = try_join_all((0..SERVERS).map(|_| Server::start([0, 0]))).await?;
+    let (mut random, tally, start) = (Rng::with_seed(seed), Tally::default(), Instant::now());
+    let mut history: [Vec<Usage>; 2] = Default::default();
+    while history[0].len() < usage::MIN_SAMPLES || start.elapsed() < length {
+        let before = tally.calls_verified.get();
+        let playing = round(endpoint, &node, &mut servers, &mut random, &tally);
+        tokio::time::timeout(PATIENCE, playing)
+            .await
+            .context("a round hangs")??;
+        ensure!(tally.calls_verified.get() > before, "no call got through");
+        for (samples, process) in history
+            .iter_mut()
+            .zip([std::process::id(), servers[0].id()?])
+        {
+            samples.push(Usage::of(process)?);
+        }
+        if history[0].len().is_multiple_of(15) {
+            println!(
+                "{:.0?}: {} calls",
+                start.elapsed(),
+                tally.calls_verified.get()
+            );
+        }
+    }
+    tally.print();
+    for (samples, name) in history.iter().zip(["the client", "the server that lived"]) {
+        usage::check_flat(name, samples)?;
+    }
+    if tally.messages_verified.get() == 0 || tally.leases_verified.get() == 0 {
+        bail!("no connection got anything through");
+    }
+    Ok(())
+}
+
+async fn round(
+    endpoint: &Endpoint,
+    node: &Node,
+    servers: &mut [Server],
+    random: &mut Rng,
+    tally: &Tally,
+) -> Result<()> {
+    let end = Instant::now() + ROUND;
+    let calls: Vec<_> = (servers.iter())
+        .map(|server| calls::load(endpoint, server.calls(), end, random.fork(), tally))
+        .collect();
+    let connections: Vec<_> = (servers.iter())
+        .map(|server| connections::load(node, server.connections(), end, random.fork(), tally))
+        .collect();
+    // The first server lives on, so that what it leaks adds up.
+    let chaos = chaos::cause(node.device(), &mut servers[1..], end, random.fork(), tally);
+    try_join3(try_join_all(calls), try_join_all(connections), chaos).await?;
+
+    while endpoint.statistics().sessions + node.connections() > 0 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    servers[0].wait_until_idle().await
+}
