@@ -10,6 +10,7 @@ mod packages;
 mod process;
 mod rxe;
 mod shell;
+mod soak;
 mod soft;
 mod test_rxe;
 
@@ -33,6 +34,8 @@ enum Task {
     Rxe(rxe::Action),
     /// Run the workspace's tests on Soft-RoCE
     TestRxe(test_rxe::Options),
+    /// Run mixed traffic for a long time, with cancels, kills and device faults
+    Soak(soak::Options),
     /// Run a verbs program with the software device preloaded
     Soft(soft::RunOptions),
     /// Check the software device in ways that need more than cargo
@@ -59,6 +62,7 @@ fn run(task: Task) -> Result<()> {
         Task::Interop(options) => interop::run(&options),
         Task::Rxe(action) => rxe::run(action),
         Task::TestRxe(options) => test_rxe::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Soft(options) => soft::run(&options),
         Task::TestSoft(check) => soft::check(&check),
     }

@@ -36,6 +36,7 @@ pub(super) enum Line {
 pub(super) struct Connection {
     pub(super) link: Link,
     pub(super) liveness: Liveness,
+    pub(super) check_due: Instant,
     /// Whether the peer is known to be able to receive.
     pub(super) ready: bool,
     /// Once set, nothing more is taken from the peer or sent to it.
@@ -112,17 +113,18 @@ impl Engine {
         channel
             .session
             .open(link.peer_address(), local, peer, woken);
-        let liveness = Liveness::new(Instant::now(), local.peer_timeout, peer.peer_timeout);
-        self.timers
-            .bring_forward(key, &mut channel.due, liveness.next_check());
-        channel.line = Line::Open(Connection {
+        let now = Instant::now();
+        let mut connection = Connection {
             ready: matches!(channel.line, Line::Dialing(_)),
             link,
-            liveness,
+            liveness: Liveness::new(now, local.peer_timeout, peer.peer_timeout),
+            check_due: now,
             broken: false,
             grants: Grants::default(),
             transfers: Transfers::default(),
-        });
+        };
+        (self.timers).set_check(key, &mut channel.due, &mut connection, now);
+        channel.line = Line::Open(connection);
         self.agenda
             .count(|statistics| statistics.sessions_opened += 1);
         Ok(())

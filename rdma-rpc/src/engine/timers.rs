@@ -1,18 +1,24 @@
 //! What is due when: one timer for each channel, so that idle ones cost a busy one nothing.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rdma_core::Pulse;
 
-use super::channel::Line;
+use super::channel::{Connection, Line};
 use super::{ChannelKey, Engine, find};
 
 /// Bounds how long a turn can take when many channels fall due together.
 const TIMERS_PER_TURN: usize = 64;
 
+/// Liveness checks up to this far apart are made together, so that many idle sessions wake the
+/// endpoint and its peers a few times a second, not a thousand.
+const MAX_HEADSTART: Duration = Duration::from_millis(50);
+
 #[derive(Default)]
 pub(super) struct Timers {
+    /// When the liveness check that was last set is made.
+    last_check: Option<Instant>,
     channels: BTreeSet<(Instant, ChannelKey)>,
     pub(super) door: Option<Instant>,
     /// Set while the endpoint shuts down.
@@ -40,6 +46,22 @@ impl Timers {
             self.cancel(key, due.replace(deadline));
             self.channels.insert((deadline, key));
         }
+    }
+
+    /// Sets a channel's timer for its next liveness check, or a little earlier to join another's.
+    pub(super) fn set_check(
+        &mut self,
+        key: ChannelKey,
+        due: &mut Option<Instant>,
+        connection: &mut Connection,
+        now: Instant,
+    ) {
+        let wanted = connection.liveness.next_check();
+        let headstart = MAX_HEADSTART.min(wanted.saturating_duration_since(now) / 8);
+        let joined =
+            (self.last_check).filter(|&other| other <= wanted && wanted - other <= headstart);
+        connection.check_due = *self.last_check.insert(joined.unwrap_or(wanted));
+        self.bring_forward(key, due, connection.check_due);
     }
 
     pub(super) fn cancel(&mut self, key: ChannelKey, due: Option<Instant>) {
@@ -80,9 +102,13 @@ impl Engine {
         let Line::Open(connection) = &mut channel.line else {
             return self.advance_dial(key);
         };
-        let pulse = connection.liveness.check(now);
-        let next_check = connection.liveness.next_check();
-        self.timers.bring_forward(key, &mut channel.due, next_check);
+        if now < connection.check_due {
+            return (self.timers).bring_forward(key, &mut channel.due, connection.check_due);
+        }
+        let on_time = now.max(connection.liveness.next_check());
+        let pulse = connection.liveness.check(on_time);
+        self.timers
+            .set_check(key, &mut channel.due, connection, now);
         match pulse {
             Pulse::Alive => {}
             Pulse::HeartbeatDue => channel.session.protocol.borrow_mut().fell_idle(),

@@ -73,6 +73,7 @@ unsafe extern "C" fn copy_to(
 ) -> c_int {
     // SAFETY: the caller passes live device memory and that many readable bytes.
     let (dm, host) = unsafe { (DmHandle::of(dm), Span::new(host.cast_mut().cast(), length)) };
+    let _keeps_peers_out = dm.device.lock();
     errno_value(
         dm.extra
             .span()
@@ -90,6 +91,7 @@ unsafe extern "C" fn copy_from(
 ) -> c_int {
     // SAFETY: the caller passes live device memory and that many writable bytes.
     let (dm, host) = unsafe { (DmHandle::of(dm), Span::new(host.cast(), length)) };
+    let _keeps_peers_out = dm.device.lock();
     errno_value(
         dm.extra
             .span()

@@ -216,6 +216,10 @@ impl Engine {
             take(count, &completion);
             count += 1;
         }
+        if count > 0 && cq.entries.is_empty() {
+            // This starts again at the front, so that a deep queue keeps to a few warm lines.
+            cq.entries.clear();
+        }
         Ok(count)
     }
 

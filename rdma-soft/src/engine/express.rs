@@ -9,6 +9,7 @@ use rdma_sys_gen::*;
 use super::cq::Completion;
 use super::keys::Keys;
 use super::qp::Qp;
+use super::recv_queue::RecvQueue;
 use super::requester::Outbound;
 use super::send_queue::{Request, SendQueue};
 use super::{Engine, Resources};
@@ -17,6 +18,10 @@ use crate::wire::{Header, MAX_PAYLOAD, Op, flag};
 
 /// How many cells of a ring are fetched at once. One by one, each would wait for the peer's cache.
 const LOOK_AHEAD: u32 = 16;
+
+/// A queue this deep hands out memory that has left the caches since its last turn.
+const COLD_RECEIVES: usize = 256;
+const RECEIVES_KEPT_WARM: usize = 4;
 
 /// Writes requests straight from the program's memory into the ring.
 pub(crate) struct Lane<'a> {
@@ -121,7 +126,7 @@ impl Qp {
         if !(reliable && fresh && cq.is_plain() && !shared.sabotage.delays_completions()) {
             return false;
         }
-        let (mut count, mut ack) = (0, None);
+        let (mut count, mut ack, mut length) = (0, None, 0);
         while let Some(record) = inbound.link.peek_whole_send()
             && cq.has_room()
             && let Some(receive) = queue.next_without_event()
@@ -151,16 +156,30 @@ impl Qp {
             if header.has(flag::ACK) {
                 ack = Some(header.ack);
             }
-            count += 1;
+            (count, length) = (count + 1, header.length);
         }
         if count == 0 {
             return false;
         }
         inbound.finish_messages(count);
         inbound.link.publish_reading();
+        if queue.posted.len() > COLD_RECEIVES {
+            warm_up(queue, &shared.keys, count as usize, length as usize);
+        }
         if let Some(ack) = ack {
             self.requester.accept_piggyback(ack);
         }
         true
+    }
+}
+
+/// Fetches the receives that have just come near the front, for messages like the last one.
+#[inline(never)]
+fn warm_up(queue: &RecvQueue, keys: &Keys, taken: usize, length: usize) {
+    let near = RECEIVES_KEPT_WARM.saturating_sub(taken)..RECEIVES_KEPT_WARM;
+    for &slot in queue.posted.range(near) {
+        let memory = keys.local(queue.pd, &queue.get(slot).0.first, IBV_ACCESS_LOCAL_WRITE);
+        let lines = (0..length).step_by(64).filter_map(|at| memory?.get(at, 1));
+        lines.for_each(|line| line.prefetch(true));
     }
 }
