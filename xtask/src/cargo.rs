@@ -7,6 +7,9 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+/// Leaves out the one long test that uses no device, from runs that only change the device.
+pub const SKIP_SIMULATION: &str = "--skip=protocol::tests::simulation::";
+
 pub fn command() -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command

@@ -126,9 +126,7 @@ impl Deref for Payload {
         let Some(store) = &self.0 else { return &[] };
         match &store.outside {
             None => &store.inline[..store.len],
-            Some(Outside::Heap(Reused(bytes))) => bytes,
-            Some(Outside::Registered(buffer)) => buffer,
-            Some(Outside::Shared(frozen)) => frozen,
+            Some(outside) => outside.bytes(),
         }
     }
 }

@@ -33,6 +33,18 @@ pub(super) enum Outside {
 
 pub(super) struct Reused(pub(super) Vec<u8>);
 
+impl Outside {
+    /// Apart, so that inline bytes are reached by a plain branch.
+    #[inline(never)]
+    pub(super) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Heap(Reused(bytes)) => bytes,
+            Self::Registered(buffer) => buffer,
+            Self::Shared(frozen) => frozen,
+        }
+    }
+}
+
 impl Store {
     /// One with nothing outside, and any bytes inline.
     #[inline(always)]

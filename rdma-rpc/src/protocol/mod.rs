@@ -249,10 +249,12 @@ impl Protocol {
         self.has_news() && self.credits.next_return().is_some()
     }
 
-    /// Whether holding the queued frames back for more would only keep the peer idle.
+    /// Whether holding the queued frames back for more would only keep the peer idle: they are
+    /// many, and no fewer than the calls that it is working on.
     #[inline]
     pub(crate) fn has_full_batch(&self) -> bool {
-        self.outbox.fresh_frames() >= FULL_BATCH
+        let fresh = self.outbox.fresh_frames();
+        fresh >= FULL_BATCH && 2 * fresh >= self.slots.shared_in_use()
     }
 
     /// The message that may go now. Once it is posted, call [`message_sent`](Self::message_sent).

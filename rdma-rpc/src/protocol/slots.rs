@@ -65,6 +65,11 @@ impl CallSlots {
         !self.waiting.is_empty()
     }
 
+    #[inline]
+    pub(super) fn shared_in_use(&self) -> usize {
+        usize::from(self.shared) - self.free_shared.len()
+    }
+
     /// Gives a slot that must be [filled](Self::fill) at once.
     #[inline]
     pub(super) fn take_shared(&mut self) -> Option<Slot> {

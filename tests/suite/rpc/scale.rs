@@ -146,21 +146,27 @@ fn a_stream_of_short_transfers_keeps_no_long_one_waiting() {
 
 fn a_long_write_lets_other_replies_through() {
     const KEEP: Method = Method::new("keep");
-    let (kept, serving) = (Rc::new(RefCell::new(None)), soft_domain("default"));
-    let faults = Faults::of(serving.device().as_raw()).unwrap();
+    let (kept, calling) = (Rc::new(RefCell::new(None)), soft_domain("default"));
+    let faults = Faults::of(calling.device().as_raw()).unwrap();
     let shared = kept.clone();
-    let keeping = server()
-        .domain(&serving)
-        .serve_later(KEEP, move |_, responder| {
-            shared.replace(Some(responder));
-        });
-    let local = Local::new(keeping, client().domain(&soft_domain("default")));
+    let keeping =
+        server()
+            .domain(&soft_domain("default"))
+            .serve_later(KEEP, move |_, responder| {
+                shared.replace(Some(responder));
+            });
+    let local = Local::new(keeping, client().domain(&calling));
     let mut short = local.session.call(KEEP, ());
     let mut long = local.session.call(MAKE, (3 * MIB).to_le_bytes());
     assert!(poll_once(&mut short).is_pending() && poll_once(&mut long).is_pending());
-    let has_begun = || local.server.statistics().bytes_written > 0;
-    run_until(&[&local.client, &local.server], has_begun);
-    faults.hold_transfers(true);
+    // The client's device stands still whenever the server runs, so the write cannot get ahead.
+    run_until(&[], || {
+        faults.hold_transfers(false);
+        local.client.progress().unwrap();
+        faults.hold_transfers(true);
+        local.server.progress().unwrap();
+        local.server.statistics().bytes_written > 0
+    });
     kept.take().unwrap().reply(Ok(()));
     local.server.progress().unwrap();
     faults.hold_transfers(false);

@@ -49,6 +49,8 @@ pub fn run(options: &Options) -> Result<()> {
             "--tests",
             "--no-fail-fast",
             "--quiet",
+            "--",
+            cargo::SKIP_SIMULATION,
         ]);
         tests
             .env("RDMA_SOFT_PROFILE", profile)

@@ -18,7 +18,7 @@ use crate::guest::{self, Job, Kernel};
 use crate::process::{Relay, Supervised};
 use crate::rxe::devices::{RxeDevice, SYSFS};
 use crate::shell::Script;
-use crate::{interrupt, packages};
+use crate::{cargo, interrupt, packages};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -124,6 +124,7 @@ run() {{
             OsStr::new(name),
             package_folder.as_os_str(),
             path.as_os_str(),
+            OsStr::new(cargo::SKIP_SIMULATION),
         ];
         words.extend(options.test_options.iter().map(OsStr::new));
         if let Some(filter) = &options.filter {
