@@ -18,6 +18,9 @@ const PROFILES: &[&str] = &[
     "reorder",
 ];
 
+/// Many tests mostly wait, so even a small machine does best with several at once.
+const TEST_THREADS: &str = "--test-threads=5";
+
 /// For one profile.
 const TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -51,6 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
             "--quiet",
             "--",
             cargo::SKIP_SIMULATION,
+            TEST_THREADS,
         ]);
         tests
             .env("RDMA_SOFT_PROFILE", profile)
