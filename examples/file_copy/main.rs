@@ -2,6 +2,8 @@
 //!
 //! ```sh
 //! cargo run --release --example file_copy -- SRC DST
+//! cargo run --release --example file_copy -- --listen 0.0.0.0:7471 DST    # on one host
+//! cargo run --release --example file_copy -- --connect HOST:7471 SRC      # on another
 //! ```
 
 mod destination;
@@ -9,25 +11,35 @@ mod protocol;
 mod receiver;
 mod sender;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::Parser;
 
 /// Copies a file to a second process over RDMA. Set RDMA_DEVICE to choose the device.
 #[derive(Parser)]
-#[command(name = "file_copy")]
+#[command(name = "file_copy", override_usage = USAGE)]
 struct Arguments {
-    /// The file to read
-    #[arg(value_name = "SRC")]
-    source: PathBuf,
+    /// The file to read; with no arguments, a sample is copied and removed
+    #[arg(value_name = "SRC", requires = "destination")]
+    source: Option<PathBuf>,
     /// The file to write, or a folder to put it in
     #[arg(value_name = "DST")]
-    destination: PathBuf,
-    /// Be the receiver: create SRC with these permissions, and rename it to DST when it is whole
-    #[arg(long, hide = true)]
+    destination: Option<PathBuf>,
+    /// Receive one file from another host
+    #[arg(long, num_args = 2, value_names = ["ADDR", "DST"], exclusive = true)]
+    listen: Vec<OsString>,
+    /// Send a file to the receiver at ADDR
+    #[arg(long, num_args = 2, value_names = ["ADDR", "SRC"], exclusive = true)]
+    connect: Vec<OsString>,
+    /// Be the local receiver: create SRC with these permissions, and rename it to DST when it is whole
+    #[arg(long, hide = true, requires = "source")]
     receive_with_mode: Option<u32>,
 }
+
+const USAGE: &str = "file_copy [SRC DST | --listen ADDR DST | --connect ADDR SRC]";
 
 fn main() -> ExitCode {
     match run(Arguments::parse()) {
@@ -39,21 +51,35 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(
-    Arguments {
-        source,
-        destination,
-        receive_with_mode,
-    }: Arguments,
-) -> anyhow::Result<()> {
+fn run(arguments: Arguments) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let outcome = match receive_with_mode {
-        Some(mode) => runtime.block_on(receiver::run(source, destination, mode)),
-        None => runtime.block_on(sender::run(&source, &destination)),
-    };
+    let outcome = runtime.block_on(play_role(arguments));
     // A thread may be stuck reading a pipe that has no more to say.
     runtime.shutdown_background();
     outcome
+}
+
+async fn play_role(arguments: Arguments) -> Result<()> {
+    if let [address, destination] = &arguments.listen[..] {
+        return receiver::listen(&address.to_string_lossy(), destination.as_ref()).await;
+    } else if let [address, source] = &arguments.connect[..] {
+        return sender::send_to(&address.to_string_lossy(), source.as_ref()).await;
+    }
+    match (
+        arguments.source.zip(arguments.destination),
+        arguments.receive_with_mode,
+    ) {
+        (Some((partial, destination)), Some(mode)) => {
+            receiver::serve_parent(partial, destination, mode).await
+        }
+        (Some((source, destination)), None) => sender::copy_locally(&source, &destination).await,
+        (None, _) => {
+            let folder = tempfile::tempdir()?;
+            let [sample, copy] = ["sample", "copy"].map(|name| folder.path().join(name));
+            std::fs::write(&sample, Vec::from_iter(0..251).repeat(16 << 10))?;
+            sender::copy_locally(&sample, &copy).await
+        }
+    }
 }

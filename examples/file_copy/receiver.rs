@@ -1,21 +1,64 @@
-//! The second process: serves writes until its standard input ends.
+//! The second process: writes what it is sent.
 
 use std::cell::Cell;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, OpenOptions, Permissions};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use rdma_kit::rpc::{Endpoint, HandlerError};
+use tokio::signal::ctrl_c;
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
-use crate::destination::Partial;
+use crate::destination::{self, Partial};
 use crate::protocol::{CALLS_IN_FLIGHT, CHUNK_BYTES, COMMIT, Digest, WRITE};
 
-pub async fn run(partial: PathBuf, destination: PathBuf, mode: u32) -> Result<()> {
+/// Serves until its standard input ends.
+pub async fn serve_parent(partial: PathBuf, destination: PathBuf, mode: u32) -> Result<()> {
+    let (endpoint, _) = open("127.0.0.1:0", partial, destination, mode)?;
+    let sender_gone = spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink()));
+    rdma_kit::tokio::run_until(&endpoint, sender_gone).await???;
+    Ok(())
+}
+
+/// Serves until its first sender has left.
+pub async fn listen(address: &str, destination: &Path) -> Result<()> {
+    let destination = destination::resolve(Path::new(""), destination)?;
+    let partial = Partial::beside(&destination);
+    let replaced = fs::metadata(&destination).map(|it| it.permissions().mode() & 0o777);
+    let mode = *replaced.as_ref().unwrap_or(&0o666);
+    let (endpoint, is_kept) = open(address, partial.0.clone(), destination, mode)?;
+    if replaced.is_ok() {
+        let _not_every_file_system_can =
+            fs::set_permissions(&partial.0, Permissions::from_mode(mode));
+    }
+    let sender_gone = async {
+        while let now = endpoint.statistics()
+            && (now.sessions_opened == 0 || now.sessions > 0)
+        {
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::select! {
+        driven = rdma_kit::tokio::run_until(&endpoint, sender_gone) => driven?,
+        _ = ctrl_c() => bail!("it was interrupted"),
+    }
+    ensure!(is_kept.get(), "the sender left before the file was whole");
+    Ok(())
+}
+
+/// Prints its address. The flag is set once the file is in place.
+fn open(
+    address: &str,
+    partial: PathBuf,
+    destination: PathBuf,
+    mode: u32,
+) -> Result<(Endpoint, Rc<Cell<bool>>)> {
     let created = OpenOptions::new()
         .write(true)
         .create_new(true)
@@ -26,6 +69,8 @@ pub async fn run(partial: PathBuf, destination: PathBuf, mode: u32) -> Result<()
     let partial = Partial(partial);
     let written = Rc::new(Cell::new(Digest::default()));
     let total = written.clone();
+    let is_kept = Rc::new(Cell::new(false));
+    let kept = is_kept.clone();
 
     let endpoint = Endpoint::builder()
         .max_sessions(1)
@@ -46,17 +91,16 @@ pub async fn run(partial: PathBuf, destination: PathBuf, mode: u32) -> Result<()
                 return Err(HandlerError::from("the checksums differ"));
             }
             let (from, to) = (partial.0.clone(), destination.clone());
-            Ok(spawn_blocking(move || fs::rename(from, to)).await??)
+            spawn_blocking(move || fs::rename(from, to)).await??;
+            kept.set(true);
+            Ok(())
         })
-        .listen("127.0.0.1:0")?;
+        .listen(address)?;
     println!(
         "{}",
         endpoint
             .local_address()
             .context("the endpoint is not listening")?
     );
-
-    let sender_gone = spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink()));
-    rdma_kit::tokio::run_until(&endpoint, sender_gone).await???;
-    Ok(())
+    Ok((endpoint, is_kept))
 }

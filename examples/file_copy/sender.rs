@@ -1,6 +1,6 @@
-//! The first process: starts the receiver, and streams the file to it.
+//! The first process: streams the file to a receiver, which it may start itself.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -20,11 +20,28 @@ use tokio::task::spawn_blocking;
 use crate::destination::{self, Partial};
 use crate::protocol::{CALLS_IN_FLIGHT, CHUNK_BYTES, COMMIT, Digest, WRITE};
 
-pub async fn run(source: &Path, destination: &Path) -> Result<()> {
+pub async fn send_to(address: &str, source: &Path) -> Result<()> {
+    let (file, metadata) = open(source)?;
+    let endpoint = Endpoint::builder().build()?;
+    let (started, progress) = (Instant::now(), progress_bar(metadata.len())?);
+    let digest = rdma_kit::tokio::run_until(&endpoint, send(&endpoint, address, file, &progress))
+        .await?
+        .with_context(|| format!("cannot send {} to {address}", source.display()))?;
+    drop(progress);
+    let device = endpoint.domain().device().name();
+    Ok(report(device, digest, started.elapsed().as_secs_f64())?)
+}
+
+fn open(source: &Path) -> Result<(File, Metadata)> {
     let cannot_read = || format!("cannot read {}", source.display());
     let file = File::open(source).with_context(cannot_read)?;
     let metadata = file.metadata().with_context(cannot_read)?;
     ensure!(!metadata.is_dir(), "{}: it is a folder", cannot_read());
+    Ok((file, metadata))
+}
+
+pub async fn copy_locally(source: &Path, destination: &Path) -> Result<()> {
+    let (file, metadata) = open(source)?;
     let destination = destination::resolve(source, destination)?;
     let endpoint = Endpoint::builder().build()?;
 

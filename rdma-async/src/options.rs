@@ -40,6 +40,10 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
+        let mut policy = LeasePolicy::default();
+        policy.max_bytes_per_peer = 64 << 20;
+        policy.max_rights = Rights::all();
+        policy.grace = Duration::from_secs(5);
         Self {
             hello: Hello {
                 receives: 32,
@@ -60,12 +64,7 @@ impl Default for Options {
             send_depth: 128,
             bytes_in_flight: 8 << 20,
             queue_pair: QueuePairBuilder::default(),
-            lending: LeasePolicy {
-                max_bytes_per_peer: 64 << 20,
-                max_rights: Rights::all(),
-                grace: Duration::from_secs(5),
-                ..LeasePolicy::default()
-            },
+            lending: policy,
         }
     }
 }

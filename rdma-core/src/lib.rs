@@ -40,6 +40,8 @@ mod memory;
 mod queue;
 mod wait;
 
+#[cfg(fuzzing)]
+pub use connect::fuzzing;
 pub use connect::{Dialer, Incoming, Link, LinkState, Listener, Liveness, Pulse};
 pub use device::{
     Device, DeviceAttributes, DeviceTransport, Finder, Gid, GidEntry, GidKind, Guid, Limits,

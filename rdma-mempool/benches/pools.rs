@@ -155,11 +155,10 @@ fn lease_expiry(criterion: &mut Criterion) {
     let mut queue_pair = builder.build(&domain, &mut completions).unwrap();
     let mut group = criterion.benchmark_group("lease-expiry");
     for others in [100, 100_000] {
-        let mut leases = Leases::new(LeasePolicy {
-            grace: Duration::ZERO,
-            max_leases_per_peer: usize::MAX,
-            ..LeasePolicy::default()
-        });
+        let mut policy = LeasePolicy::default();
+        policy.grace = Duration::ZERO;
+        policy.max_leases_per_peer = usize::MAX;
+        let mut leases = Leases::new(policy);
         let now = Instant::now();
         let mut grant = |leases: &mut Leases, duration| {
             let terms = LeaseTerms {

@@ -95,7 +95,7 @@ impl EndpointBuilder {
     }
 
     /// Has `hook` judge each client before any queue or memory is made for it.
-    pub fn accept(
+    pub fn accept_if(
         mut self,
         hook: impl FnMut(&Applicant<'_>) -> Result<(), Refusal> + 'static,
     ) -> Self {

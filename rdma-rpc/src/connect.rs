@@ -63,7 +63,7 @@ impl Connect {
         self.with(|target| target.timeout = timeout)
     }
 
-    /// Up to 768 bytes for the server's [accept hook](crate::EndpointBuilder::accept) and handlers
+    /// Up to 768 bytes for the server's [accept hook](crate::EndpointBuilder::accept_if) and handlers
     /// to see. They are not encrypted.
     pub fn token(self, token: impl Into<Vec<u8>>) -> Self {
         self.with(|target| target.introduction.token = token.into())

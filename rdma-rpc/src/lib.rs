@@ -60,6 +60,8 @@ pub use error::{CallError, Cause, HandlerError, Refusal};
 pub use listener::{Applicant, Listener};
 pub use method::Method;
 pub use payload::Payload;
+#[cfg(fuzzing)]
+pub use protocol::fuzzing;
 pub use request::Request;
 pub use responder::Responder;
 pub use session::Session;

@@ -22,6 +22,8 @@ mod memory;
 mod profile;
 mod wire;
 
+#[cfg(fuzzing)]
+pub use engine::fuzzing;
 pub use faults::{Faults, Verb};
 pub use profile::with_profile;
 

@@ -4,22 +4,18 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::{TempDir, tempdir};
 
+use crate::net::rig::free_address;
+use crate::support::programs::{Background, assert_fails, example, output_of};
 use crate::support::{MIB, PATIENCE, assert_mentions, domain, pattern};
 
 fn file_copy(folder: &TempDir, source: &str, destination: &str) -> Command {
-    let suite = std::env::current_exe().unwrap();
-    let program = suite.ancestors().nth(2).unwrap().join("examples/file_copy");
-    assert!(
-        program.exists(),
-        "build the example first: cargo build --example file_copy"
-    );
-    let mut command = Command::new(program);
+    let mut command = Command::new(example("file_copy"));
     command
         .current_dir(folder)
         .args([source, destination])
@@ -35,12 +31,6 @@ fn names_in(folder: &TempDir) -> Vec<String> {
         .collect();
     names.sort();
     names
-}
-
-#[track_caller]
-fn assert_fails(output: &Output, reason: &str) {
-    assert_eq!(output.status.code(), Some(1));
-    assert_mentions(String::from_utf8_lossy(&output.stderr), reason);
 }
 
 fn wait_for<T>(mut found: impl FnMut() -> Option<T>) -> T {
@@ -208,7 +198,29 @@ fn a_report_that_cannot_be_printed_is_an_error_and_not_a_panic() {
     assert_fails(&output, "the file is copied, but");
 }
 
+fn a_listening_receiver_keeps_a_whole_file_and_nothing_of_a_cut_one() {
+    let (folder, bytes) = (tempdir().unwrap(), pattern(1, 700_000));
+    fs::write(folder.path().join("src"), &bytes).unwrap();
+    let start = |destination: &str| {
+        let address = free_address().to_string();
+        let receiver = Background::spawn(file_copy(&folder, "--listen", &address).arg(destination));
+        (receiver, file_copy(&folder, "--connect", &address))
+    };
+    let (mut receiver, mut sender) = start("whole");
+    assert_mentions(output_of(sender.arg("src")), "700000 bytes");
+    assert!(receiver.0.wait().unwrap().success());
+    assert!(fs::read(folder.path().join("whole")).unwrap() == bytes);
+
+    let (mut receiver, mut sender) = start("cut");
+    let mut sender = Background::spawn(sender.arg("/dev/stdin").stdin(Stdio::piped()));
+    sender.0.stdin.as_mut().unwrap().write_all(&bytes).unwrap();
+    drop(sender);
+    assert_eq!(receiver.0.wait().unwrap().code(), Some(1));
+    assert_eq!(names_in(&folder), ["src", "whole"]);
+}
+
 roles!(TESTS:
+    a_listening_receiver_keeps_a_whole_file_and_nothing_of_a_cut_one,
     files_of_every_size_are_copied_and_reported,
     folders_links_and_permissions_behave_as_with_cp,
     a_bad_source_destination_or_device_is_named_and_leaves_nothing,

@@ -3,14 +3,21 @@
 #[macro_use]
 mod support;
 
+#[cfg(feature = "cli")]
+mod cli;
 mod drivers;
+mod examples;
 mod file_copy;
+mod hosts;
 mod net;
 mod pool;
 mod rpc;
 mod verbs;
 
 fn main() -> std::process::ExitCode {
+    if hosts::in_two_guests() {
+        return support::harness::main_in_order(hosts::TESTS, hosts::other_host::PEERS);
+    }
     let tests = [
         verbs::addressing::TESTS,
         #[cfg(feature = "cm")]
@@ -35,7 +42,11 @@ fn main() -> std::process::ExitCode {
         &rpc::tests(),
         &net::tests(),
         drivers::TESTS,
+        #[cfg(feature = "cli")]
+        cli::TESTS,
+        examples::TESTS,
         file_copy::TESTS,
+        hosts::TESTS,
     ];
     let peers = [
         verbs::addressing::PEERS,

@@ -8,6 +8,7 @@ mod interop;
 mod interrupt;
 mod packages;
 mod process;
+mod release;
 mod rxe;
 mod shell;
 mod soak;
@@ -32,6 +33,8 @@ enum Task {
     /// Manage this host's Soft-RoCE device, or run a command in a guest that has one
     #[command(subcommand)]
     Rxe(rxe::Action),
+    /// Use the packaged crates, and the last commit by git, from new projects
+    TestRelease,
     /// Run the workspace's tests on Soft-RoCE
     TestRxe(test_rxe::Options),
     /// Run mixed traffic for a long time, with cancels, kills and device faults
@@ -61,6 +64,7 @@ fn run(task: Task) -> Result<()> {
         Task::Codegen(options) => codegen::run(&options),
         Task::Interop(options) => interop::run(&options),
         Task::Rxe(action) => rxe::run(action),
+        Task::TestRelease => release::run(),
         Task::TestRxe(options) => test_rxe::run(&options),
         Task::Soak(options) => soak::run(&options),
         Task::Soft(options) => soft::run(&options),

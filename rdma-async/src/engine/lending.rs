@@ -140,7 +140,7 @@ impl Channel {
                 .into_iter()
                 .map(|ended| Chore::Revoke(0, ended.grant)),
         );
-        if let Some(next) = leases.next_expiry() {
+        if let Some(next) = leases.next_deadline() {
             agenda.schedule(next);
         }
         self.expire_offers(now, agenda);
@@ -228,7 +228,7 @@ impl Channel {
                 })) => Decline::Rights,
                 _ => Decline::Memory,
             })?;
-        if let Some(next) = leases.next_expiry() {
+        if let Some(next) = leases.next_deadline() {
             agenda.schedule(next);
         }
         self.lending

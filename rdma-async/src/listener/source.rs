@@ -20,7 +20,7 @@ pub(super) enum Source {
 pub(super) enum Request {
     Tcp(Incoming),
     #[cfg(feature = "cm")]
-    Cm(cm::Request),
+    Cm(cm::Incoming),
 }
 
 impl Source {

@@ -21,7 +21,7 @@ pub struct Listener {
 /// A peer's request to connect, which may outlive its listener. Dropping it rejects the peer.
 #[derive(Debug)]
 #[must_use = "dropping the request rejects it"]
-pub struct Request {
+pub struct Incoming {
     id: Id,
     peer: SocketAddr,
     peer_data: Vec<u8>,
@@ -60,7 +60,7 @@ impl Listener {
 
     /// Blocks until a peer asks to connect.
     #[doc(alias = "rdma_get_request")]
-    pub fn accept(&mut self, timeout: Duration) -> Result<Request> {
+    pub fn accept(&mut self, timeout: Duration) -> Result<Incoming> {
         let deadline = wait::deadline_after(timeout);
         loop {
             match self.try_accept()? {
@@ -74,11 +74,11 @@ impl Listener {
     }
 
     /// Takes a request without blocking. Once it gives `None`, wait for the descriptor.
-    pub fn try_accept(&mut self) -> Result<Option<Request>> {
+    pub fn try_accept(&mut self) -> Result<Option<Incoming>> {
         while let Some((id, event)) = self.id.next_request()? {
             match id.peer_address() {
                 Ok(peer) => {
-                    return Ok(Some(Request {
+                    return Ok(Some(Incoming {
                         id,
                         peer,
                         peer_data: event.data,
@@ -105,7 +105,7 @@ impl AsFd for Listener {
     }
 }
 
-impl Request {
+impl Incoming {
     /// The peer's IP address and rdma_cm port.
     #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_address(&self) -> SocketAddr {

@@ -1,7 +1,7 @@
 //! Connecting through rdma_cm, the kernel's connection manager, which C programs speak too.
 //!
 //! The queue pair stays an ordinary [`QueuePair`](crate::QueuePair) of yours. It must be on the
-//! port that the route leads through, which [`Dialer::open_device`] and [`Request::open_device`]
+//! port that the route leads through, which [`Dialer::open_device`] and [`Incoming::open_device`]
 //! open. Post receives before connecting or accepting: the peer may send at once.
 //!
 //! The kernel and the peer decide the path, the MTU, the acknowledgement time-out and the
@@ -31,15 +31,15 @@ mod transition;
 
 pub use connection::Connection;
 pub use dialer::Dialer;
-pub use listener::{Listener, Request};
+pub use listener::{Incoming, Listener};
 
 use crate::{Error, Result};
 
 /// The most private data in a [`Dialer`]'s request.
 pub const MAX_REQUEST_DATA: usize = 56;
-/// The most private data in [`Request::accept`].
+/// The most private data in [`Incoming::accept`].
 pub const MAX_ACCEPT_DATA: usize = 196;
-/// The most private data in [`Request::reject`].
+/// The most private data in [`Incoming::reject`].
 pub const MAX_REJECT_DATA: usize = 148;
 
 /// Private data whose length has been checked.

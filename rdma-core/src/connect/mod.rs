@@ -4,6 +4,8 @@
 //! *ready*. The socket then stays open and silent, so that its end announces the peer's death.
 
 mod dialer;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod link;
 mod listener;
 mod liveness;

@@ -68,6 +68,11 @@ impl Device {
         select::names()
     }
 
+    /// Those that `libibverbs` lists. With none, the error says what the machine lacks.
+    pub fn system_names() -> Result<Vec<String>> {
+        Ok(select::system_devices()?.names())
+    }
+
     /// The device's name, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         self.context.name()

@@ -1,4 +1,4 @@
-//! Granting and revoking on a queue pair.
+//! Granting and revoking.
 
 #![allow(unsafe_code, reason = "opens memory to a peer")]
 
@@ -7,11 +7,11 @@ use std::sync::Arc;
 use rdma_sys_gen as sys;
 
 use super::exposed::Exposed;
-use super::{Grant, Key, RemoteRegion, Revocation, Rights, WindowKind};
+use super::{Grant, Key, RemoteRegion, Revocation, Rights, WindowKind, Windows};
 use crate::error::invalid;
 use crate::memory::Segment;
 use crate::transport::Connected;
-use crate::{Error, Memory, QueuePair, Refused, Result};
+use crate::{Error, Memory, ProtectionDomain, QueuePair, Refused, Result};
 
 /// mlx5 refuses to bind more.
 const MAX_WINDOW_BYTES: usize = 1 << 31;
@@ -97,73 +97,9 @@ impl<T: Connected> QueuePair<T> {
         memory: Memory,
         rights: Rights,
     ) -> Result<Grant, Refused<Memory>> {
-        match self.open(kind, &memory, rights.intersection(Rights::all())) {
-            Ok((bytes, remote, key)) => Ok(Grant {
-                bytes,
-                remote,
-                held: Some((memory, key)),
-            }),
-            Err(error) => Err(Refused {
-                error,
-                returned: memory,
-            }),
-        }
-    }
-
-    /// The memory must go into a `Grant` with the results.
-    fn open(
-        &mut self,
-        kind: WindowKind,
-        memory: &Memory,
-        rights: Rights,
-    ) -> Result<(Exposed, RemoteRegion, Key)> {
-        let segment = memory.segment(self.domain())?;
-        if rights.can_change() && !segment.is_writable() {
-            return Err(invalid!("frozen bytes can only be granted for reading"));
-        }
-        if rights.contains(Rights::ATOMIC) && !self.domain().device().limits().atomics {
-            return Err(self.domain().context().unsupported("atomics"));
-        }
-        let paged = self.domain().device().limits().paged_operations(T::CODE);
-        let needs = [
-            (Rights::READ, sys::IBV_ODP_SUPPORT_READ),
-            (Rights::WRITE, sys::IBV_ODP_SUPPORT_WRITE),
-            (Rights::ATOMIC, sys::IBV_ODP_SUPPORT_ATOMIC),
-        ];
-        if segment.is_on_demand()
-            && needs
-                .iter()
-                .any(|&(right, bit)| rights.contains(right) && paged & bit == 0)
-        {
-            return Err(self
-                .domain()
-                .context()
-                .unsupported("on-demand paging for such a grant"));
-        }
-        // SAFETY: the grant owns the memory for as long as it can be used, and never derefs it.
-        let bytes = segment
-            .on_host
-            .map_or_else(Exposed::nothing, |start| unsafe {
-                Exposed::new(start, segment.len, segment.is_writable())
-            });
-        let remote = |address, key| RemoteRegion {
-            address,
-            length: segment.len as u64,
-            key,
-        };
-        if segment.len == 0 {
-            return Ok((bytes, RemoteRegion::default(), Key::None));
-        }
-        if let Some((key, remote_key)) = self.bind_window(kind, &segment, rights).transpose()? {
-            return Ok((bytes, remote(segment.address, remote_key), key));
-        }
-        // SAFETY: the grant lends no reference, and keeps the memory until `deregister` succeeds.
-        let (registration, address) = unsafe { memory.register_for_peer(self.domain(), rights) }?;
-        Ok((
-            bytes,
-            remote(address, registration.keys().remote),
-            Key::Region(self.windows().clone(), registration),
-        ))
+        let (domain, windows) = (self.domain().clone(), self.windows().clone());
+        let bind = |segment: &Segment<'_>, rights| self.bind_window(kind, segment, rights);
+        issue(&domain, T::CODE, memory, rights, Some(windows), bind)
     }
 
     /// Gives `None` if no window can do the job.
@@ -193,5 +129,97 @@ impl<T: Connected> QueuePair<T> {
             sends.bind(id, window, key, range)
         })?;
         Some(bound.map(|(id, key)| (Key::Window(windows.clone(), id), key)))
+    }
+}
+
+impl ProtectionDomain {
+    /// Lets the peers of all present and future reliable connections of the domain reach the
+    /// memory's present length, until the grant is dropped.
+    ///
+    /// The range is registered again, which counts against the locked-memory limit. The key works
+    /// at once, so it can travel by any channel.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn grant(
+        &self,
+        memory: impl Into<Memory>,
+        rights: Rights,
+    ) -> Result<Grant, Refused<Memory>> {
+        issue(
+            self,
+            sys::IBV_QPT_RC,
+            memory.into(),
+            rights,
+            None,
+            |_, _| None,
+        )
+    }
+}
+
+/// Registers the range, unless `bind` has a window for it. `windows` are those of the connection
+/// to fail if the region resists deregistration.
+fn issue(
+    domain: &ProtectionDomain,
+    transport: sys::ibv_qp_type,
+    memory: Memory,
+    rights: Rights,
+    windows: Option<Arc<Windows>>,
+    bind: impl FnOnce(&Segment<'_>, Rights) -> Option<Result<(Key, u32)>>,
+) -> Result<Grant, Refused<Memory>> {
+    let rights = rights.intersection(Rights::all());
+    let open = || {
+        let segment = memory.segment(domain)?;
+        if rights.can_change() && !segment.is_writable() {
+            return Err(invalid!("frozen bytes can only be granted for reading"));
+        }
+        if rights.contains(Rights::ATOMIC) && !domain.device().limits().atomics {
+            return Err(domain.context().unsupported("atomics"));
+        }
+        let paged = domain.device().limits().paged_operations(transport);
+        let needs = [
+            (Rights::READ, sys::IBV_ODP_SUPPORT_READ),
+            (Rights::WRITE, sys::IBV_ODP_SUPPORT_WRITE),
+            (Rights::ATOMIC, sys::IBV_ODP_SUPPORT_ATOMIC),
+        ];
+        if segment.is_on_demand()
+            && needs
+                .iter()
+                .any(|&(right, bit)| rights.contains(right) && paged & bit == 0)
+        {
+            return Err(domain
+                .context()
+                .unsupported("on-demand paging for such a grant"));
+        }
+        // SAFETY: the grant owns the memory for as long as it can be used, and never derefs it.
+        let bytes = segment
+            .on_host
+            .map_or_else(Exposed::nothing, |start| unsafe {
+                Exposed::new(start, segment.len, segment.is_writable())
+            });
+        let remote = |address, key| RemoteRegion {
+            address,
+            length: segment.len as u64,
+            key,
+        };
+        if segment.len == 0 {
+            return Ok((bytes, RemoteRegion::default(), Key::None));
+        }
+        if let Some((key, remote_key)) = bind(&segment, rights).transpose()? {
+            return Ok((bytes, remote(segment.address, remote_key), key));
+        }
+        // SAFETY: the grant lends no reference, and keeps the memory until `deregister` succeeds.
+        let (registration, address) = unsafe { memory.register_for_peer(domain, rights) }?;
+        let remote = remote(address, registration.keys().remote);
+        Ok((bytes, remote, Key::Region(windows, registration)))
+    };
+    match open() {
+        Ok((bytes, remote, key)) => Ok(Grant {
+            bytes,
+            remote,
+            held: Some((memory, key)),
+        }),
+        Err(error) => Err(Refused {
+            error,
+            returned: memory,
+        }),
     }
 }

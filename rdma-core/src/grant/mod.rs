@@ -38,7 +38,7 @@ enum Key {
     /// An empty range needs none.
     None,
     Window(Arc<Windows>, WindowId),
-    Region(Arc<Windows>, Registration),
+    Region(Option<Arc<Windows>>, Registration),
 }
 
 /// The outcome of [`QueuePair::revoke`](crate::QueuePair::revoke).
@@ -92,7 +92,9 @@ impl Grant {
             Key::None => Some(memory),
             Key::Window(windows, id) => windows.abandon(id, memory),
             Key::Region(windows, registration) => {
-                if registration.deregister_or_retry(|| windows.fail_connection()) {
+                if registration
+                    .deregister_or_retry(|| windows.iter().for_each(|it| it.fail_connection()))
+                {
                     return Some(memory);
                 }
                 std::mem::forget(memory);

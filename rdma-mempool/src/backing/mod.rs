@@ -12,6 +12,7 @@ pub(crate) use source::Source;
 
 /// A kind of page, from the smallest to the most reliably large.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Pages {
     /// The system's ordinary pages.
     Plain,

@@ -60,7 +60,7 @@ pub struct EndedLease {
 /// The leases of any number of peers, with quotas and a ceiling on rights.
 ///
 /// It has no clock, task or thread: call [`expire`](Self::expire) at
-/// [`next_expiry`](Self::next_expiry). Dropping the table revokes every lease.
+/// [`next_deadline`](Self::next_deadline). Dropping the table revokes every lease.
 ///
 /// ```
 /// # use std::time::{Duration, Instant};
@@ -186,7 +186,7 @@ impl Leases {
     }
 
     /// When [`expire`](Self::expire) will next have something to do.
-    pub fn next_expiry(&self) -> Option<Instant> {
+    pub fn next_deadline(&self) -> Option<Instant> {
         self.table.next_end()
     }
 

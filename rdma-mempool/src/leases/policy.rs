@@ -9,6 +9,7 @@ use super::{LeaseId, PeerUsage};
 
 /// The limits of a lease table. Change the fields of [`LeasePolicy::default`] that you need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct LeasePolicy {
     /// The longest that one grant or renewal lasts; longer requests are cut to it. Default 60 s.
     pub max_duration: Duration,

@@ -167,7 +167,7 @@ impl Ledger {
         woken.extend(wakers.map(|waker| std::mem::replace(waker, Waker::noop().clone())));
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(super) fn is_empty(&self) -> bool {
         self.free.len() == self.entries.len()
     }

@@ -10,6 +10,8 @@ mod calling;
 mod credits;
 mod exposing;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod hello;
 mod ledger;
 mod outbox;

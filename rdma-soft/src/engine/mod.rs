@@ -6,6 +6,8 @@ mod datagram;
 mod events;
 mod execute;
 mod express;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod keys;
 mod post;
 mod progress;

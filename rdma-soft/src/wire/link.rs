@@ -363,6 +363,22 @@ impl Link {
     }
 }
 
+#[cfg(any(test, fuzzing))]
+impl Link {
+    pub fn write_position(&self) -> Position {
+        self.written
+    }
+
+    /// Overwrites a word of the header at `record`, or a shared word. Most choices name neither.
+    pub fn scribble(&self, record: Position, choice: u8, value: u32) {
+        let header = (0..8).map(|word| ring_offset(record) + 4 * word);
+        let mut words = header.chain([CONSUMED, ACKED, STANDING, BULK_CONSUMED, BELL, CLOSED]);
+        if let Some(word) = words.nth(usize::from(choice) % 64) {
+            self.our(word).store(value, Release);
+        }
+    }
+}
+
 impl Drop for Link {
     fn drop(&mut self) {
         self.our(CLOSED).store(1, Release);

@@ -208,7 +208,7 @@ impl Network {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 impl Network {
     /// Takes a link that is already waiting.
     pub fn next_link(&mut self) -> (Hello, Link) {

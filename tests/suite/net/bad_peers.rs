@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use rdma_kit::Rights;
 use rdma_kit::net::{Connection, Error, Listener, Node};
+use rdma_kit::{Device, Rights};
 
+use super::impostor::{HELLO, Stage};
 use super::rig::*;
 use crate::support::{LOOPBACK, assert_mentions};
-
-/// 32 receives of 4 KiB, a window of 1 MiB, messages of up to 1 GiB, and a time-out of an hour.
-const HELLO: &[u8] = b"RNET\x01\x20\0\0\x10\0\0\0\0\x10\0\0\0\0\x40\0\0\0\0\x80\xee\x36\0\0\0";
 
 fn frame(kind: u8, words: &[u64], payload: &[u8]) -> Vec<u8> {
     let words = words.iter().flat_map(|word| word.to_le_bytes());
@@ -96,7 +94,30 @@ fn a_peer_that_never_releases_loses_its_leases_after_the_grace() {
     });
 }
 
+fn random_frames_leave_no_wait_pending_and_no_memory_held() {
+    /// How many words each kind of frame has.
+    const WORDS: [usize; 17] = [0, 0, 1, 0, 0, 3, 0, 0, 0, 1, 4, 5, 1, 1, 1, 1, 1];
+    const NUMBERS: [u64; 8] = [0, 1, 2, 2, 4, 6, 8, u64::MAX];
+    on_one_runtime(async || {
+        let stage = Stage::new(&Device::open_default().unwrap()).await;
+        let (mut random, mut fruitful) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..if is_soft0() { 150 } else { 15 } {
+            let mut script = vec![0, 0];
+            for _ in 0..20 {
+                let kind = if random.bool() { 1 } else { random.u8(1..17) };
+                let words = [(); 5].map(|()| NUMBERS[random.usize(..NUMBERS.len())]);
+                let payload = &b"abc"[..if kind <= 3 { 3 } else { 0 }];
+                let bytes = frame(kind, &words[..WORDS[usize::from(kind)]], payload);
+                script.extend([random.u8(..), bytes.len() as u8].into_iter().chain(bytes));
+            }
+            fruitful += usize::from(stage.play(&script).await);
+        }
+        assert!(fruitful > 0, "no script got past the parser");
+    });
+}
+
 roles!(TESTS:
+    random_frames_leave_no_wait_pending_and_no_memory_held,
     each_violation_ends_that_connection_alone,
     a_peer_that_never_releases_loses_its_leases_after_the_grace,
 );

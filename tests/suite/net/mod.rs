@@ -6,12 +6,13 @@ mod cancelling;
 mod cm;
 mod connecting;
 mod faults;
+mod impostor;
 mod leases;
 mod liveness;
 mod mesh;
 mod messages;
 mod paged;
-mod rig;
+pub mod rig;
 mod streams;
 mod transfers;
 

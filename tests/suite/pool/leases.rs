@@ -109,7 +109,7 @@ fn a_lease_works_through_its_grace_period_and_not_after() {
     in_each_way(LeasePolicy::default(), |rig| {
         let lease = rig.lease(100, TERMS).unwrap();
         let end = 11 * SECOND;
-        assert_eq!(rig.leases.next_expiry(), Some(rig.start + end));
+        assert_eq!(rig.leases.next_deadline(), Some(rig.start + end));
         assert_eq!(rig.expire(end - Duration::from_nanos(1)), []);
         assert_eq!(rig.write(lease, &7u64.to_ne_bytes()), Ok(()));
         assert_eq!(rig.leases.get(lease.id).unwrap().load(0).unwrap(), 7);
@@ -117,7 +117,7 @@ fn a_lease_works_through_its_grace_period_and_not_after() {
         assert_eq!(rig.expire(end), [lease.id]);
         assert_eq!(rig.allocator.statistics().in_use, 0);
         assert_eq!(rig.write(lease, b"late"), Err(Status::RemoteAccess));
-        assert!(rig.leases.is_empty() && rig.leases.next_expiry().is_none());
+        assert!(rig.leases.is_empty() && rig.leases.next_deadline().is_none());
     });
 }
 
@@ -151,13 +151,11 @@ fn only_its_holder_renews_or_releases_a_lease_and_the_owner_can_keep_the_bytes()
 }
 
 fn quotas_and_the_ceiling_on_rights_refuse_before_anything_is_allocated() {
-    let policy = LeasePolicy {
-        max_rights: Rights::READ,
-        max_leases_per_peer: 2,
-        max_bytes_per_peer: 1000,
-        max_duration: Duration::MAX,
-        ..LeasePolicy::default()
-    };
+    let mut policy = LeasePolicy::default();
+    policy.max_rights = Rights::READ;
+    policy.max_leases_per_peer = 2;
+    policy.max_bytes_per_peer = 1000;
+    policy.max_duration = Duration::MAX;
     in_each_way(policy, |rig| {
         let terms = LeaseTerms {
             rights: Rights::READ,

@@ -7,12 +7,13 @@ use std::time::Duration;
 use rdma_kit::{Dialer, Error, Link, LinkState, QueuePair, Work};
 
 use super::{Local, client, run_until, server};
-use crate::support::PATIENCE;
+use crate::support::{PATIENCE, assert_mentions};
 use crate::verbs::Side;
 
 /// Messages of 4,096 bytes, 16 credits, 128 calls, no time-out and 1 GiB.
 const HELLO: &[u8] =
     b"RPC\x01\x00\x10\x10\x00\x80\x00\xff\xff\xff\xff\x00\x00\x00\x40\0\0\0\0\0\0\0\0";
+const ECHO_ID: u64 = 0x3000_e560_2604_4164;
 
 fn dial(local: &Local, side: &mut Side, hello: &[u8]) -> Result<Link, Error> {
     let mut dialer = Dialer::new(local.server.local_address().unwrap(), hello, PATIENCE).unwrap();
@@ -25,7 +26,6 @@ fn dial(local: &Local, side: &mut Side, hello: &[u8]) -> Result<Link, Error> {
 }
 
 fn large_request(length: u64) -> Vec<u8> {
-    const ECHO_ID: u64 = 0x3000_e560_2604_4164;
     [
         &b"\0\0\x03\0\0\0\x28\0"[..],
         &ECHO_ID.to_le_bytes(),
@@ -83,7 +83,40 @@ fn each_kind_of_lie_ends_only_the_liars_session() {
     }
 }
 
+fn a_client_that_stops_reading_loses_its_session_and_holds_no_memory() {
+    let local = Local::new(server().peer_timeout(Duration::MAX), client());
+    let mut side = Side::new(&QueuePair::builder());
+    let link = std::cell::RefCell::new(dial(&local, &mut side, HELLO).unwrap());
+    let pinned = rdma_kit::registered_bytes();
+    // It posts no receive for the reply.
+    let request = [&b"\0\0\x01\0\0\0\x08\0"[..], &ECHO_ID.to_le_bytes()].concat();
+    side.queue_pair.post(Work::send_inline(&request)).unwrap();
+    run_until(&[&local.server, &local.client], || {
+        link.borrow_mut().check() == LinkState::Closed
+    });
+    assert_eq!(local.server.statistics().sessions, 1);
+    assert!(rdma_kit::registered_bytes() <= pinned);
+    local.assert_echoes();
+}
+
+fn a_flood_of_connections_is_refused_at_the_limit_and_pins_no_more() {
+    let local = Local::new(server().max_sessions(4), client());
+    let mut sides = [(); 4].map(|()| Side::new(&QueuePair::builder()));
+    let [admitted @ .., flooder] = &mut sides;
+    let _links = admitted
+        .each_mut()
+        .map(|side| dial(&local, side, HELLO).unwrap());
+    let pinned = rdma_kit::registered_bytes();
+    for _ in 0..100 {
+        assert_mentions(dial(&local, flooder, HELLO).unwrap_err(), "max_sessions");
+    }
+    assert_eq!(rdma_kit::registered_bytes(), pinned);
+    local.assert_echoes();
+}
+
 roles!(TESTS:
+    a_client_that_stops_reading_loses_its_session_and_holds_no_memory,
+    a_flood_of_connections_is_refused_at_the_limit_and_pins_no_more,
     a_hello_of_another_protocol_or_version_is_turned_away_with_the_reason,
     each_kind_of_lie_ends_only_the_liars_session,
 );

@@ -18,7 +18,7 @@ const WHO: Method = Method::new("who");
 
 fn the_accept_hook_refuses_before_anything_is_made_and_handlers_see_the_token() {
     let guarded = server()
-        .accept(|applicant| match applicant.token() {
+        .accept_if(|applicant| match applicant.token() {
             b"secret" if applicant.peer_address().ip().is_loopback() => Ok(()),
             b"panic" => panic!("as the test asked"),
             _ => Err(Refusal::new("wrong token")),

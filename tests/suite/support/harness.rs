@@ -39,6 +39,17 @@ pub fn command_for(role: &str) -> Command {
 }
 
 pub fn main(tests: &[Role], peers: &[Role]) -> ExitCode {
+    run(tests, peers, Arguments::from_args())
+}
+
+/// For tests that share a machine's network.
+pub fn main_in_order(tests: &[Role], peers: &[Role]) -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads = Some(1);
+    run(tests, peers, arguments)
+}
+
+fn run(tests: &[Role], peers: &[Role], arguments: Arguments) -> ExitCode {
     if let Ok(role) = std::env::var(ROLE_VARIABLE) {
         let (_, body) = tests
             .iter()
@@ -48,7 +59,6 @@ pub fn main(tests: &[Role], peers: &[Role]) -> ExitCode {
         play(*body);
         return ExitCode::SUCCESS;
     }
-    let arguments = Arguments::from_args();
     if !arguments.list {
         println!(
             "test device: {}",

@@ -4,6 +4,7 @@
 pub mod harness;
 pub mod allocations;
 pub mod peer;
+pub mod programs;
 
 use std::time::Duration;
 

@@ -197,7 +197,33 @@ fn a_grant_is_revoked_only_on_its_own_queue_pair() {
     assert_eq!(owner.revoke(refused.returned.unwrap())[..], *b"mine");
 }
 
+fn a_domains_grant_serves_later_connections_until_it_is_dropped() {
+    let (domain, settings) = (crate::support::domain(), rdma_kit::QueuePair::builder());
+    let table = crate::support::buffer_with(&domain, b"shared");
+    let grant = domain.grant(table, Rights::READ).unwrap();
+    let remote = grant.remote();
+    let mut pairs = [(); 2].map(|()| {
+        let (mut owner, mut peer) = (
+            Side::in_domain(domain.clone(), &settings),
+            Side::new(&settings),
+        );
+        super::join(&mut owner.queue_pair, &mut peer.queue_pair);
+        (owner, peer)
+    });
+    for (_, peer) in &mut pairs {
+        let read = peer.run(Work::read(peer.empty(6), remote));
+        assert_eq!(read.into_buffer().unwrap()[..], *b"shared");
+    }
+    let [(_, writer), (_, reader)] = &mut pairs;
+    let written = writer.run(Work::write(writer.holding(b"no"), remote));
+    assert_eq!(written.result, Err(Status::RemoteAccess));
+    drop(grant);
+    let read = reader.run(Work::read(reader.empty(6), remote));
+    assert_eq!(read.result, Err(Status::RemoteAccess));
+}
+
 roles!(TESTS:
+    a_domains_grant_serves_later_connections_until_it_is_dropped,
     owner_and_peer_see_each_others_writes,
     empty_grants_reads_and_writes_work,
     a_revoked_key_changes_nothing,

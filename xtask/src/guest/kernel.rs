@@ -19,7 +19,27 @@ const MODULES: &[&str] = &[
     "crc32_generic",
     "rdma_rxe",
     "rdma_ucm",
+    "sch_netem",
 ];
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum Version {
+    /// Its rxe sends no last-WQE event
+    #[value(name = "6.1")]
+    Older,
+    #[default]
+    #[value(name = "6.12")]
+    Newer,
+}
+
+impl Version {
+    pub(super) fn metapackage(self) -> &'static str {
+        match self {
+            Self::Older => "linux-image-amd64",
+            Self::Newer => "linux-image-6.12-amd64",
+        }
+    }
+}
 
 pub struct Kernel {
     folder: PathBuf,

@@ -20,25 +20,56 @@ const MAX_CPUS: usize = 4;
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet oops=panic panic=-1 mitigations=off";
 const LOG_LINES: usize = 60;
 
+/// A guest's place on the network. Two are joined by the socket at one path.
+#[derive(Clone, Copy)]
+pub enum Seat<'a> {
+    Alone,
+    First(&'a Path),
+    /// It makes the socket, so it boots first.
+    Second(&'a Path),
+}
+
+impl Seat<'_> {
+    /// The last part of the MAC, IPv4 and IPv6 addresses.
+    fn number(self) -> u8 {
+        match self {
+            Self::Alone | Self::First(_) => 1,
+            Self::Second(_) => 2,
+        }
+    }
+
+    fn cable(self) -> Option<OsString> {
+        let (server, socket) = match self {
+            Self::Alone => return None,
+            Self::First(socket) => ("off", socket),
+            Self::Second(socket) => ("on", socket),
+        };
+        let options = format!("stream,id=cable,server={server},addr.type=unix,addr.path=");
+        Some(with_path(&options, socket))
+    }
+}
+
 pub struct Machine<'a> {
     kernel: &'a Kernel,
     job: &'a Job,
-    /// Tells guests apart: the last part of the MAC, IPv4 and IPv6 addresses.
-    number: u8,
+    seat: Seat<'a>,
     report: TempDir,
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(kernel: &'a Kernel, job: &'a Job, number: u8) -> Result<Self> {
+    pub fn new(kernel: &'a Kernel, job: &'a Job, seat: Seat<'a>) -> Result<Self> {
         interrupt::defer()?;
         let report = TempDir::with_prefix("rdma-kit-guest-")?;
         let machine = Self {
             kernel,
             job,
-            number,
+            seat,
             report,
         };
-        fs::write(machine.path("initrd"), initrd::build(kernel, job, number)?)?;
+        fs::write(
+            machine.path("initrd"),
+            initrd::build(kernel, job, seat.number())?,
+        )?;
         for stream in ["stdout", "stderr"] {
             File::create(machine.path(stream))?;
         }
@@ -46,7 +77,9 @@ impl<'a> Machine<'a> {
     }
 
     pub fn qemu(&self) -> Result<Command> {
-        let cpus = thread::available_parallelism()?.get().min(MAX_CPUS);
+        let cable = self.seat.cable();
+        let guests = if cable.is_some() { 2 } else { 1 };
+        let cpus = (thread::available_parallelism()?.get() / guests).clamp(1, MAX_CPUS);
         // QEMU dies with xtask even when xtask gets no chance to clean up.
         let mut qemu = system_tool("setpriv");
         qemu.args(["--pdeathsig", "KILL", "qemu-system-x86_64"]);
@@ -63,13 +96,16 @@ impl<'a> Machine<'a> {
         qemu.arg("-initrd").arg(self.path("initrd"));
         qemu.args(["-append", KERNEL_ARGUMENTS]);
         qemu.arg("-chardev")
-            .arg(with_path("file,id=console", &self.path("console")));
+            .arg(with_path("file,id=console,path=", &self.path("console")));
         qemu.args(["-serial", "chardev:console"]);
         // Without a `netdev`, the link is up and QEMU drops whatever is sent.
-        qemu.arg("-device").arg(format!(
-            "virtio-net-pci,romfile=,mac=52:54:00:77:00:{:02x}",
-            self.number
-        ));
+        let number = self.seat.number();
+        let mut card = format!("virtio-net-pci,romfile=,mac=52:54:00:77:00:{number:02x}");
+        if let Some(cable) = cable {
+            qemu.arg("-netdev").arg(cable);
+            card.push_str(",netdev=cable");
+        }
+        qemu.arg("-device").arg(card);
         share(&mut qemu, "host", Path::new("/"), ",readonly=on");
         share(&mut qemu, "report", self.report.path(), "");
         for (tag, folder) in self.job.shares() {
@@ -111,20 +147,20 @@ impl<'a> Machine<'a> {
 }
 
 fn share(qemu: &mut Command, tag: &str, folder: &Path, more_options: &str) {
-    let options = format!("local,id={tag},security_model=none,multidevs=remap{more_options}");
+    let options = format!("local,id={tag},security_model=none,multidevs=remap{more_options},path=");
     qemu.arg("-fsdev").arg(with_path(&options, folder));
     qemu.arg("-device")
         .arg(format!("virtio-9p-pci,fsdev={tag},mount_tag={tag}"));
 }
 
-/// Adds `path=` to a QEMU option list, in which a literal comma is written twice.
+/// Adds a path to a QEMU option list, in which a literal comma is written twice.
 fn with_path(options: &str, path: &Path) -> OsString {
     let pieces: Vec<&[u8]> = path
         .as_os_str()
         .as_encoded_bytes()
         .split(|&byte| byte == b',')
         .collect();
-    OsString::from_vec([options.as_bytes(), b",path=", &pieces.join(&b",,"[..])].concat())
+    OsString::from_vec([options.as_bytes(), &pieces.join(&b",,"[..])].concat())
 }
 
 fn accelerator() -> &'static str {
@@ -163,7 +199,7 @@ mod tests {
     #[test]
     fn commas_in_a_path_are_doubled() {
         assert_eq!(
-            with_path("local,id=a", Path::new("/x,y z,")),
+            with_path("local,id=a,path=", Path::new("/x,y z,")),
             "local,id=a,path=/x,,y z,,"
         );
     }

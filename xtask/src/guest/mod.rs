@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 pub use self::job::Job;
-pub use self::kernel::Kernel;
-use self::machine::Machine;
+pub use self::kernel::{Kernel, Version};
+use self::machine::{Machine, Seat};
 use crate::packages;
 use crate::process::{Relay, Supervised};
 
@@ -20,19 +20,22 @@ use crate::process::{Relay, Supervised};
 pub const DEVICE: &str = "rxe0";
 
 const PACKAGES: &[&str] = &["qemu-system-x86", "busybox-static", "kmod", "iproute2"];
-const KERNEL_PACKAGE: &str = "linux-image-6.12-amd64";
 /// An emulated kernel sometimes crashes while it boots.
 const BOOT_ATTEMPTS: u32 = 3;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Makes sure that this host can boot a guest, and gives the kernel to boot.
 pub fn prepare(install: bool) -> Result<Kernel> {
+    prepare_version(Version::default(), install)
+}
+
+pub fn prepare_version(version: Version, install: bool) -> Result<Kernel> {
     ensure!(
         cfg!(target_arch = "x86_64") && packages::host_has_apt(),
         "a guest needs an x86-64 Debian host; elsewhere, use `cargo xtask rxe up`"
     );
     packages::require(&[PACKAGES, packages::VERBS].concat(), install)?;
-    Kernel::obtain(KERNEL_PACKAGE, install)
+    Kernel::obtain(version.metapackage(), install)
 }
 
 /// Runs the job in a new guest and gives its exit status. Only a boot is ever repeated.
@@ -42,16 +45,46 @@ pub fn run(
     stdout: &mut dyn Write,
     stderr: &mut dyn Write,
 ) -> Result<u8> {
+    let (machine, qemu) = boot(kernel, job, Seat::Alone)?;
+    follow(&machine, qemu, job.timeout, stdout, stderr)
+}
+
+/// Like [`run`], with a cable to a second guest that runs `other_job` meanwhile, and may crash.
+pub fn run_beside(
+    kernel: &Kernel,
+    [job, other_job]: [&Job; 2],
+    stdout: &mut dyn Write,
+    stderr: &mut dyn Write,
+) -> Result<u8> {
+    let folder = tempfile::tempdir()?;
+    let cable = folder.path().join("cable");
+    let (other, _running) = boot(kernel, other_job, Seat::Second(&cable))?;
+    let (machine, qemu) = boot(kernel, job, Seat::First(&cable))?;
+    let status = follow(&machine, qemu, job.timeout, stdout, stderr);
+    for stream in ["stdout", "stderr"] {
+        std::io::copy(&mut other.open(stream)?, stderr)?;
+    }
+    if let Some(failure @ 1..) = other.exit_status() {
+        bail!("the second guest's command failed with status {failure}");
+    }
+    if !matches!(status, Ok(0)) {
+        let console = other.console();
+        writeln!(stderr, "the second guest's console ends with:\n{console}")?;
+    }
+    status
+}
+
+fn boot<'a>(kernel: &'a Kernel, job: &'a Job, seat: Seat<'a>) -> Result<(Machine<'a>, Supervised)> {
     let mut console = String::new();
     for attempt in 1..=BOOT_ATTEMPTS {
         if attempt > 1 {
             eprintln!("the guest did not boot; attempt {attempt} of {BOOT_ATTEMPTS}");
         }
-        let machine = Machine::new(kernel, job, 1)?;
+        let machine = Machine::new(kernel, job, seat)?;
         let mut qemu = Supervised::spawn(&mut machine.qemu()?)?;
         let exit = qemu.wait(BOOT_TIMEOUT, || Ok(!machine.has_started()))?;
         if machine.has_started() {
-            return follow(&machine, qemu, job.timeout, stdout, stderr);
+            return Ok((machine, qemu));
         }
         if let Some(status) = exit.filter(|status| !status.success()) {
             bail!("QEMU failed ({status}):\n{}", machine.qemu_log());

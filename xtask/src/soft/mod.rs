@@ -4,6 +4,7 @@ mod differential;
 pub mod pair;
 mod profiles;
 mod programs;
+mod sanitizer;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -30,6 +31,8 @@ pub enum Check {
     Profiles(profiles::Options),
     /// Play random verbs on soft0 and on Soft-RoCE in a guest, and compare what happens
     Differential(differential::Options),
+    /// Run the tests under AddressSanitizer, with the nightly compiler
+    Sanitizer(sanitizer::Options),
 }
 
 #[derive(clap::Args)]
@@ -52,6 +55,7 @@ pub fn check(check: &Check) -> Result<()> {
     match check {
         Check::Programs(packages) => programs::run(packages),
         Check::Profiles(options) => profiles::run(options),
+        Check::Sanitizer(options) => sanitizer::run(options),
         Check::Differential(options) => differential::run(options),
     }
 }

@@ -1,6 +1,7 @@
 //! `cargo xtask test-rxe`: the workspace's tests on Soft-RoCE.
 
 mod build;
+mod two_hosts;
 mod verdict;
 
 use std::ffi::{OsStr, OsString};
@@ -14,7 +15,7 @@ use clap::value_parser;
 
 use self::build::TestExecutable;
 use self::verdict::{BEGIN, END, Expectation, Transcript};
-use crate::guest::{self, Job, Kernel};
+use crate::guest::{self, Job, Kernel, Version};
 use crate::process::{Relay, Supervised};
 use crate::rxe::devices::{RxeDevice, SYSFS};
 use crate::shell::Script;
@@ -27,8 +28,11 @@ pub struct Options {
     /// Install the missing Debian packages
     #[arg(long)]
     install: bool,
+    /// Boot a guest with this kernel, even if the host has an rxe device [default: 6.12]
+    #[arg(long, value_name = "VERSION")]
+    kernel: Option<Version>,
     /// Fail if the tests, not counting build and boot, take longer than this
-    #[arg(long, value_name = "SECONDS", default_value_t = 900, value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = value_parser!(u64).range(1..))]
     timeout: u64,
     /// Options for every test executable, such as --test-threads=1
     #[arg(last = true)]
@@ -42,7 +46,10 @@ enum Site {
 }
 
 impl Site {
-    fn choose(install: bool) -> Result<Self> {
+    fn choose(kernel: Option<Version>, install: bool) -> Result<Self> {
+        if let Some(version) = kernel {
+            return guest::prepare_version(version, install).map(Self::Guest);
+        }
         let devices = RxeDevice::list(Path::new(SYSFS))?;
         let Some(device) = devices.into_iter().find(|device| device.active) else {
             return guest::prepare(install).map(Self::Guest);
@@ -62,9 +69,9 @@ impl Site {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let site = Site::choose(options.install)?;
+    let site = Site::choose(options.kernel, options.install)?;
     let executables = build::test_executables()?;
-    let script = runner_script(&executables, site.device(), options);
+    let mut runs = executables.len();
     let timeout = Duration::from_secs(options.timeout);
     let mut output = Recorded {
         sink: io::stdout(),
@@ -73,11 +80,19 @@ pub fn run(options: &Options) -> Result<()> {
     let outcome = match &site {
         Site::Host(device) => {
             eprintln!("testing on this host's {}", device.name);
+            let script = runner_script(&executables, &device.name, &[], options);
             run_on_host(&script, timeout, &mut output)
         }
         Site::Guest(kernel) => {
             eprintln!("testing on {} in a guest", guest::DEVICE);
-            run_in_guest(kernel, script, &executables, timeout, &mut output)
+            let script = runner_script(&executables, guest::DEVICE, &[two_hosts::SKIP], options);
+            run_in_guest(kernel, script, &executables, timeout, &mut output).and_then(|()| {
+                let Some(suite) = two_hosts::suite_if_selected(&executables, options)? else {
+                    return Ok(());
+                };
+                runs += 1;
+                two_hosts::run(kernel, suite, options, &mut output)
+            })
         }
     };
     interrupt::check()?;
@@ -86,7 +101,7 @@ pub fn run(options: &Options) -> Result<()> {
     let verdict = outcome.and_then(|()| {
         transcript.judge(&Expectation {
             device: site.device(),
-            executables: executables.len(),
+            executables: runs,
             filtered: options.filter.is_some(),
         })
     });
@@ -102,7 +117,12 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 /// One script serves the host and the guest. Like cargo, it runs each test in its package's folder.
-fn runner_script(executables: &[TestExecutable], device: &str, options: &Options) -> OsString {
+fn runner_script(
+    executables: &[TestExecutable],
+    device: &str,
+    flags: &[&str],
+    options: &Options,
+) -> OsString {
     let mut script = Script::default();
     script.code(&format!(
         r#"exec 2>&1
@@ -126,6 +146,7 @@ run() {{
             path.as_os_str(),
             OsStr::new(cargo::SKIP_SIMULATION),
         ];
+        words.extend(flags.iter().map(OsStr::new));
         words.extend(options.test_options.iter().map(OsStr::new));
         if let Some(filter) = &options.filter {
             words.extend(["--", filter].map(OsStr::new));

@@ -10,7 +10,7 @@ pub const BEGIN: &str = "== test executable: ";
 pub const END: &str = "== exit status: ";
 
 /// The executable that holds the device tests. It prints [`DEVICE`] and the device it opened.
-const SUITE: &str = "suite";
+pub const SUITE: &str = "suite";
 const DEVICE: &str = "test device: ";
 const RESULT: &str = "test result: ";
 

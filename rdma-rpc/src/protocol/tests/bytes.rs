@@ -1,6 +1,7 @@
 //! The golden bytes, and what a peer's wrong ones can do.
 
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use rdma_core::{Buffer, Device, ProtectionDomain, RemoteRegion};
 
 use super::super::frame::{Head, Layout};
@@ -187,7 +188,17 @@ fn plausible_frame() -> impl Strategy<Value = Vec<u8>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(2000))]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(2000) })]
+
+    #[test]
+    fn wrong_frames_among_calls_cancels_and_answers_leave_nothing(
+        steps in prop::collection::vec((any::<u8>(), plausible_frame()), 0..20),
+    ) {
+        let steps = steps.into_iter().flat_map(|(action, frame)| {
+            [action, frame.len() as u8 + 2, 0, 0].into_iter().chain(frame)
+        });
+        fuzzing::session(&Vec::from_iter([0, 0].into_iter().chain(steps)));
+    }
 
     #[test]
     fn whatever_a_peer_sends_each_call_ends_and_nothing_is_left(

@@ -37,7 +37,7 @@ fn too_much_private_data_is_refused_and_the_peer_is_not_left_waiting() {
             Dialer::new(address, &[1; 57], PATIENCE).unwrap_err(),
             "up to 56 bytes",
         );
-        type Refusal = fn(cm::Request) -> Error;
+        type Refusal = fn(cm::Incoming) -> Error;
         let refusals: [(Refusal, _); 2] = [
             (
                 |incoming| {

@@ -1,0 +1,48 @@
+//! Runs an example's server, its client, or both as two local processes.
+
+use std::net::TcpListener;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use tokio::process::Command;
+
+/// With no option, both sides run on this host. Set RDMA_DEVICE to choose the device.
+#[derive(Parser)]
+struct Arguments {
+    /// Be the server, on this address
+    #[arg(long, value_name = "ADDR", conflicts_with = "connect")]
+    listen: Option<String>,
+    /// Be the client of the server at this address
+    #[arg(long, value_name = "ADDR")]
+    connect: Option<String>,
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn run(
+    server: impl AsyncFn(&str) -> Result<()>,
+    client: impl AsyncFn(&str) -> Result<()>,
+) -> ExitCode {
+    let Arguments { listen, connect } = Arguments::parse();
+    let outcome = match (listen, connect) {
+        (Some(address), _) => server(&address).await,
+        (_, Some(address)) => client(&address).await,
+        _ => beside_a_server(client).await,
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+async fn beside_a_server(client: impl AsyncFn(&str) -> Result<()>) -> Result<()> {
+    let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
+    let _server = Command::new(std::env::current_exe()?)
+        .args(["--listen", &address])
+        .kill_on_drop(true)
+        .spawn()?;
+    client(&address).await
+}

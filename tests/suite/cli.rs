@@ -1,0 +1,128 @@
+//! The `rdma-kit` command.
+
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+use crate::net::rig::free_address;
+use crate::support::programs::{Background, assert_fails, limit_programs_as_usual, output_of};
+use crate::support::{assert_mentions, domain};
+
+fn tool(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rdma-kit"));
+    command.args(arguments.split(' '));
+    command
+}
+
+fn json_of(command: &mut Command) -> Value {
+    serde_json::from_str(&output_of(command.arg("--json"))).unwrap()
+}
+
+fn devices_marks_one_port_and_one_gid_as_the_default() {
+    let survey = json_of(&mut tool("devices"));
+    let defaults = |list: &Value| {
+        Vec::from_iter(
+            list.as_array()
+                .unwrap()
+                .iter()
+                .filter(|it| it["default"] == true)
+                .cloned(),
+        )
+    };
+    let [port] = &defaults(&survey["ports"])[..] else {
+        panic!("{survey:#}");
+    };
+    assert_eq!(port["device"], domain().device().name());
+    assert_eq!(defaults(&port["gids"]).len(), 1);
+}
+
+fn devices_diagnoses_a_port_a_limit_a_library_and_a_wrong_name() {
+    limit_programs_as_usual();
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("libibverbs.so.1"), "").unwrap();
+    let mut devices = tool("devices");
+    devices.env("LD_LIBRARY_PATH", folder.path());
+    devices.envs([("RDMA_DEVICE", "soft0"), ("RDMA_SOFT_PROFILE", "ports")]);
+    let report = output_of(&mut devices);
+    for expected in [
+        "soft0:2 (default)",
+        "soft0:1 is down",
+        "ip link set",
+        "only 8.00 MiB",
+        "ibverbs-providers",
+    ] {
+        assert_mentions(&report, expected);
+    }
+    assert_fails(
+        &devices.env("RDMA_DEVICE", "absent0").output().unwrap(),
+        "`absent0`",
+    );
+}
+
+fn perf_measures_every_operation_under_the_usual_locked_memory_limit() {
+    limit_programs_as_usual();
+    let report = json_of(&mut tool("perf --seconds 0.02"));
+    let rows = report["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), 12);
+    for row in rows {
+        let figure = |name: &str| row[name].as_f64().unwrap();
+        assert!(
+            figure("operations") > 0.0 && figure("bytes_per_second") > 0.0,
+            "{row}"
+        );
+        assert!(
+            0.0 < figure("p50_microseconds")
+                && figure("p50_microseconds") <= figure("p99_microseconds")
+        );
+    }
+}
+
+fn perf_serves_one_client_after_another_and_its_death_is_reported() {
+    let address = free_address();
+    let server = Background::spawn(&mut tool(&format!("perf --listen {address}")));
+    let client = |options: &str| {
+        tool(&format!(
+            "perf --connect {address} --measure rate {options}"
+        ))
+    };
+    for (size, bytes) in [("0", 0), ("4k", 4096)] {
+        let report = json_of(client("--seconds 0.01 --size").arg(size));
+        assert_eq!(report["rows"][3]["size"], bytes);
+    }
+    let mut endless = client("--seconds 100 --operation send");
+    let mut endless = endless
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    std::io::Read::read_exact(endless.stdout.as_mut().unwrap(), &mut [0; 100]).unwrap();
+    drop(server);
+    assert_fails(
+        &endless.wait_with_output().unwrap(),
+        "cannot measure send rate",
+    );
+}
+
+fn perf_names_a_bad_value() {
+    for (option, value) in [
+        ("--size", "4q"),
+        ("--size", "-1"),
+        ("--depth", "0"),
+        ("--seconds", "NaN"),
+        ("--operation", "fly"),
+        ("--connect", "no-port"),
+        ("--listen", "no-port"),
+    ] {
+        let output = tool("perf").args([option, value]).output().unwrap();
+        assert!(!output.status.success());
+        assert_mentions(String::from_utf8_lossy(&output.stderr), value);
+    }
+}
+
+roles!(TESTS:
+    devices_marks_one_port_and_one_gid_as_the_default,
+    devices_diagnoses_a_port_a_limit_a_library_and_a_wrong_name,
+    perf_measures_every_operation_under_the_usual_locked_memory_limit,
+    perf_serves_one_client_after_another_and_its_death_is_reported,
+    perf_names_a_bad_value,
+);

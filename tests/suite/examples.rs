@@ -1,0 +1,33 @@
+//! The examples that start their own peer.
+
+use std::process::Command;
+
+use crate::support::assert_mentions;
+use crate::support::programs::{example, limit_programs_as_usual, output_of};
+
+/// Each with what its client prints once it has verified its data.
+pub const EXAMPLES: [(&str, &str); 4] = [
+    ("hello", "hello, world"),
+    ("kv_store", "during 800 writes"),
+    ("kv_cache", "verified 80 pages"),
+    ("file_copy", "on both sides"),
+];
+
+fn each_runs_with_no_arguments_under_the_usual_locked_memory_limit() {
+    limit_programs_as_usual();
+    for (name, verdict) in EXAMPLES {
+        assert_mentions(output_of(&mut Command::new(example(name))), verdict);
+    }
+}
+
+fn the_readmes_program_is_hello() {
+    let (_title, program) = include_str!("../../examples/hello.rs")
+        .split_once("\n\n")
+        .unwrap();
+    assert_mentions(include_str!("../../README.md"), program);
+}
+
+roles!(TESTS:
+    each_runs_with_no_arguments_under_the_usual_locked_memory_limit,
+    the_readmes_program_is_hello,
+);

@@ -1,0 +1,162 @@
+//! Every layer between two hosts, on a network that fails. `cargo xtask test-rxe` provides them.
+
+mod network;
+pub mod other_host;
+mod traffic;
+
+use std::cell::Cell;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join, join3};
+use rdma_kit::rpc::Endpoint;
+use rdma_kit::{Device, Mtu};
+
+use crate::examples::EXAMPLES;
+use crate::net::rig::{on_one_runtime, pause};
+use crate::support::harness::skip;
+use crate::support::programs::{example, output_of};
+use crate::support::{PATIENCE, assert_mentions};
+use network::{LINK_DOWN, LOSSY, Network, THERE_V4, THERE_V6};
+use traffic::Traffic;
+
+/// The default of both layers.
+const PEER_TIMEOUT: Duration = Duration::from_secs(5);
+/// For a check that is made a few times in each time-out, in an emulated guest.
+const LEEWAY: Duration = Duration::from_secs(4);
+
+pub fn in_two_guests() -> bool {
+    std::env::var_os("RDMA_TEST_TWO_GUESTS").is_some()
+}
+
+fn without_leaks(body: impl AsyncFn()) {
+    // librdmacm keeps the devices open for good.
+    #[cfg(feature = "cm")]
+    drop(rdma_kit::cm::Listener::bind("[::]:0").unwrap());
+    on_one_runtime(body);
+}
+
+/// Runs `test` with a driven endpoint.
+fn between_hosts(peer_timeout: Duration, test: impl AsyncFn(&mut Network, &Endpoint)) {
+    if !in_two_guests() {
+        skip("it needs the two guests of `cargo xtask test-rxe`");
+    }
+    without_leaks(async || {
+        let mut network = Network::new();
+        let builder = crate::rpc::client().peer_timeout(peer_timeout);
+        let endpoint = builder.connect_timeout(PATIENCE).build().unwrap();
+        let testing = test(&mut network, &endpoint);
+        (rdma_kit::tokio::run_until(&endpoint, testing).await).unwrap();
+    });
+}
+
+async fn assert_reaches(endpoint: &Endpoint, host: &str) {
+    let traffic = Traffic::open(endpoint, host, PATIENCE).await.unwrap();
+    traffic.assert_works(1).await;
+}
+
+/// Busy and silent waits alike must fail in time after `cut`.
+async fn assert_all_fail_after(traffic: &Traffic, cut: impl FnOnce()) {
+    let cutting = async {
+        pause(Duration::from_millis(300)).await;
+        cut();
+        Instant::now()
+    };
+    let (busy, silent, cut_at) =
+        join3(traffic.run(|_| true), traffic.wait_in_silence(), cutting).await;
+    let took = cut_at.elapsed();
+    assert!(
+        busy.iter().chain(&silent).all(Result::is_err),
+        "{busy:?} {silent:?}"
+    );
+    assert!(took < PEER_TIMEOUT + LEEWAY, "it took {took:?}");
+}
+
+fn either_address_family_carries_every_kind_of_traffic() {
+    between_hosts(PATIENCE, async |_, endpoint| {
+        assert_reaches(endpoint, THERE_V4).await;
+        assert_reaches(endpoint, THERE_V6).await;
+    });
+}
+
+fn a_host_name_works_where_there_is_only_ipv6() {
+    between_hosts(PATIENCE, async |network, endpoint| {
+        network.both("ip address del 10.77.0.$GUEST/24 dev eth0");
+        network.here("echo fd77::2 there >$TMPDIR/hosts && mount --bind $TMPDIR/hosts /etc/hosts");
+        assert_reaches(endpoint, "there").await;
+    });
+}
+
+fn hosts_with_unequal_mtus_transfer_on_the_smaller() {
+    between_hosts(PATIENCE, async |network, endpoint| {
+        network.here("ip link set eth0 mtu 1500");
+        let port = Device::open_default().unwrap().port().unwrap();
+        assert_eq!(port.mtu, Mtu::Bytes1024);
+        assert_reaches(endpoint, THERE_V4).await;
+    });
+}
+
+fn the_examples_work_across_hosts() {
+    between_hosts(PATIENCE, async |network, _| {
+        for (port, (name, verdict)) in (7100..).zip(EXAMPLES) {
+            let (program, address) = (example(name), format!("{THERE_V4}:{port}"));
+            let (mut client, mut server) = (Command::new(&program), format!("--listen {address}"));
+            client.args(["--connect", &address]);
+            if name == "file_copy" {
+                client.arg("Cargo.lock");
+                server.push_str(" $TMPDIR/copy");
+            }
+            let program = program.to_str().unwrap().replace('\'', r"'\''");
+            network.there(&format!("timeout 60 '{program}' {server} >/dev/null &"));
+            assert_mentions(output_of(&mut client), verdict);
+        }
+    });
+}
+
+fn data_is_right_under_loss_and_errors_are_timely_when_the_link_goes_down() {
+    between_hosts(PEER_TIMEOUT, async |network, endpoint| {
+        let traffic = Traffic::open(endpoint, THERE_V4, PEER_TIMEOUT).await;
+        let traffic = traffic.unwrap();
+        network.both(LOSSY);
+        traffic.assert_works(3).await;
+        assert_all_fail_after(&traffic, || network.here(LINK_DOWN)).await;
+        network.repair();
+    });
+}
+
+fn a_link_flap_damages_no_data_and_new_connections_work() {
+    between_hosts(PATIENCE, async |network, endpoint| {
+        let traffic = Traffic::open(endpoint, THERE_V4, PATIENCE).await.unwrap();
+        let is_over = Cell::new(false);
+        let flapping = async {
+            pause(Duration::from_millis(300)).await;
+            network.here(LINK_DOWN);
+            pause(Duration::from_secs(1)).await;
+            network.repair();
+            is_over.set(true);
+        };
+        // Each kind may outlast the flap or fail, but must end.
+        join(traffic.run(|_| !is_over.get()), flapping).await;
+        assert_reaches(endpoint, THERE_V4).await;
+    });
+}
+
+fn a_host_that_dies_without_warning_fails_everything_in_time() {
+    between_hosts(PEER_TIMEOUT, async |network, endpoint| {
+        let traffic = Traffic::open(endpoint, THERE_V6, PEER_TIMEOUT).await;
+        let traffic = traffic.unwrap();
+        traffic.assert_works(1).await;
+        assert_all_fail_after(&traffic, || network.crash_the_other_guest()).await;
+    });
+}
+
+// In order: the last one ends the other guest.
+roles!(TESTS:
+    either_address_family_carries_every_kind_of_traffic,
+    a_host_name_works_where_there_is_only_ipv6,
+    hosts_with_unequal_mtus_transfer_on_the_smaller,
+    the_examples_work_across_hosts,
+    data_is_right_under_loss_and_errors_are_timely_when_the_link_goes_down,
+    a_link_flap_damages_no_data_and_new_connections_work,
+    a_host_that_dies_without_warning_fails_everything_in_time,
+);

@@ -1,0 +1,127 @@
+//! Every kind of traffic to the other guest. Wrong data panics, and an error is handed out.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::future::{join, join_all, try_join, try_join_all};
+use futures_util::{AsyncReadExt, AsyncWriteExt};
+use rdma_kit::Rights;
+use rdma_kit::net::{Connection, Node, Options, Stream};
+use rdma_kit::rpc::{Endpoint, Session};
+
+use crate::net::rig::{empty, holding, options};
+use crate::rpc::{ECHO, HANG};
+use crate::support::pattern;
+
+pub const CALLS_PORT: u16 = 7001;
+pub const MESSAGES_PORT: u16 = 7002;
+pub const CM_PORT: u16 = 7003;
+
+const SIZES: [usize; 4] = [0, 32, 3000, 64 << 10];
+
+/// Guests run the suite with every feature.
+pub fn over_cm(options: Options) -> Options {
+    #[cfg(feature = "cm")]
+    let options = options.rdma_cm();
+    options
+}
+
+pub struct Traffic {
+    session: Session,
+    messages: Connection,
+    leases: Connection,
+    stream: Connection,
+    by_cm: Connection,
+    quiet: Connection,
+}
+
+impl Traffic {
+    pub async fn open(endpoint: &Endpoint, host: &str, peer_timeout: Duration) -> Result<Self> {
+        let (node, options) = (Node::new()?, options().peer_timeout(peer_timeout));
+        let dial = async |port: u16, options: &Options| {
+            node.connect_with(format!("{host}:{port}"), options).await
+        };
+        Ok(Self {
+            session: endpoint.connect(format!("{host}:{CALLS_PORT}")).await?,
+            messages: dial(MESSAGES_PORT, &options).await?,
+            leases: dial(MESSAGES_PORT, &options).await?,
+            stream: dial(MESSAGES_PORT, &options).await?,
+            quiet: dial(MESSAGES_PORT, &options).await?,
+            by_cm: dial(CM_PORT, &over_cm(options)).await?,
+        })
+    }
+
+    /// Runs all kinds side by side, each until it fails or its next round is not wanted.
+    pub async fn run(&self, is_wanted: impl Fn(u64) -> bool) -> Vec<Result<()>> {
+        let kinds = ["calls", "messages", "leases", "stream", "rdma_cm"];
+        join_all(kinds.map(async |kind| {
+            for round in (0..10_000).take_while(|&round| is_wanted(round)) {
+                match kind {
+                    "calls" => calls(&self.session, round).await,
+                    "messages" => messages(&self.messages, round).await,
+                    "leases" => leases(&self.leases, round).await,
+                    "stream" => stream(&self.stream, round).await,
+                    _ => messages(&self.by_cm, round).await,
+                }
+                .context(kind)?;
+            }
+            Ok(())
+        }))
+        .await
+    }
+
+    pub async fn assert_works(&self, rounds: u64) {
+        let outcomes = self.run(|round| round < rounds).await;
+        assert!(outcomes.iter().all(Result::is_ok), "{outcomes:#?}");
+    }
+
+    /// A call and a receive that nothing answers, so that only the peer's loss can end them.
+    pub async fn wait_in_silence(&self) -> Vec<Result<()>> {
+        let (call, message) = join(self.session.call(HANG, ()), self.quiet.receive()).await;
+        vec![
+            call.map(drop).context("a call"),
+            message.map(drop).context("a receive"),
+        ]
+    }
+}
+
+async fn calls(session: &Session, round: u64) -> Result<()> {
+    let echoes = SIZES.map(async |size| {
+        let request = pattern(round, size);
+        assert!(session.call(ECHO, &request).await?[..] == request);
+        Ok(())
+    });
+    try_join_all(echoes).await.map(drop)
+}
+
+async fn messages(connection: &Connection, round: u64) -> Result<()> {
+    for message in SIZES.map(|size| pattern(round, size)) {
+        connection.send(&message).await?;
+        assert!(connection.receive().await?.context("it closed")?[..] == message);
+    }
+    Ok(())
+}
+
+async fn leases(connection: &Connection, round: u64) -> Result<()> {
+    let bytes = pattern(round, 64 << 10);
+    let remote = (connection.request_memory(bytes.len(), Rights::READ_WRITE)).await?;
+    let written = connection.write(holding(connection, &bytes), &remote).await;
+    written.map_err(|failed| failed.error)?;
+    remote.renew().await?;
+    let read = connection.read(empty(connection, bytes.len()), &remote);
+    assert!(read.await.map_err(|failed| failed.error)?[..] == bytes);
+    Ok(())
+}
+
+async fn stream(connection: &Connection, round: u64) -> Result<()> {
+    let (mut reader, mut writer) = Stream::from(connection.clone()).split();
+    let bytes = pattern(round, 50_001);
+    let mut echo = vec![0; bytes.len()];
+    let writing = async {
+        writer.write_all(&bytes).await?;
+        writer.flush().await
+    };
+    try_join(writing, reader.read_exact(&mut echo)).await?;
+    assert!(echo == bytes);
+    Ok(())
+}
