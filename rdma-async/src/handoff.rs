@@ -49,13 +49,16 @@ pub(crate) trait Wait<M> {
 pub(crate) struct Shared<M> {
     machine: Mutex<M>,
     pub(crate) spin_time: Duration,
+    /// Whether a spinning thread yields its CPU to the device.
+    pub(crate) yields: bool,
 }
 
 impl<M: Machine> Shared<M> {
-    pub(crate) fn new(machine: M, spin_time: Duration) -> Self {
+    pub(crate) fn new(machine: M, spin_time: Duration, yields: bool) -> Self {
         Self {
             machine: Mutex::new(machine),
             spin_time,
+            yields,
         }
     }
 
@@ -225,6 +228,7 @@ impl Waiter {
             let waker = context.waker();
             match shared.with(|machine| self.step(machine, wait, turn, waker, shared.spin_time)) {
                 Step::Done(output) => return Poll::Ready(output),
+                Step::Spin if shared.yields => std::thread::yield_now(),
                 Step::Spin => {}
                 Step::Yield => break,
                 Step::Parked => return Poll::Pending,

@@ -115,8 +115,9 @@ impl NodeBuilder {
             Place::Device(device) => Allocator::new(&ProtectionDomain::new(&device)?)?,
             Place::Allocator(allocator) => allocator,
         };
-        let engine = Engine::new(allocator.domain().device())?;
-        let shared = Arc::new(Shared::new(engine, self.spin_time));
+        let device = allocator.domain().device();
+        let (engine, yields) = (Engine::new(device)?, device.limits().needs_cpu);
+        let shared = Arc::new(Shared::new(engine, self.spin_time, yields));
         Driver::spawn(shared.clone(), &runtime)?;
         Ok(Node(Arc::new(Inner {
             shared,

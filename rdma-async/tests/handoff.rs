@@ -99,7 +99,7 @@ fn check(messages: u32, program: fn(&Shared<Engine>)) {
         let engine = Engine::default();
         let device = engine.device.clone();
         // A future spins for one poll and a half, whatever the real clock says.
-        let shared = Arc::new(Shared::new(engine, Duration::from_nanos(1)));
+        let shared = Arc::new(Shared::new(engine, Duration::from_nanos(1), false));
         let driver = thread::spawn({
             let shared = shared.clone();
             move || drive(&shared, now)

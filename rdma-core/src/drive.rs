@@ -26,6 +26,12 @@ pub trait Drive {
 
     /// How long to keep polling after the last work, before sleeping.
     fn spin_time(&self) -> Duration;
+
+    /// Whether to yield the CPU between those polls, because the device
+    /// [needs it](crate::Limits::needs_cpu).
+    fn yields(&self) -> bool {
+        false
+    }
 }
 
 impl<P: Deref<Target: Drive>> Drive for P {
@@ -47,6 +53,10 @@ impl<P: Deref<Target: Drive>> Drive for P {
 
     fn spin_time(&self) -> Duration {
         (**self).spin_time()
+    }
+
+    fn yields(&self) -> bool {
+        (**self).yields()
     }
 }
 
@@ -77,6 +87,9 @@ impl Pacer {
     pub fn turn(&mut self, target: &impl Drive, waker: &Waker) -> Result<Turn> {
         if !target.progress()? {
             if self.keeps_spinning(target.spin_time()) {
+                if target.yields() {
+                    std::thread::yield_now();
+                }
                 return Ok(Turn::Idle);
             }
             target.arm(waker)?;

@@ -158,6 +158,11 @@ impl Drive for Endpoint {
     fn spin_time(&self) -> Duration {
         self.timing.spin_time
     }
+
+    #[inline]
+    fn yields(&self) -> bool {
+        self.domain().device().limits().needs_cpu
+    }
 }
 
 impl Drop for Endpoint {

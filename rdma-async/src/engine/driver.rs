@@ -86,6 +86,10 @@ impl Drive for Driver {
             false => Duration::ZERO,
         }
     }
+
+    fn yields(&self) -> bool {
+        self.shared.yields
+    }
 }
 
 impl Drop for Driver {

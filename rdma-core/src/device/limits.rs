@@ -40,6 +40,9 @@ pub struct Limits {
     pub device_memory: u64,
     /// The frequency of its completion timestamps in kHz, if it has them.
     pub timestamp_khz: Option<u64>,
+    /// Whether kernel threads do its work, as with Soft-RoCE. A thread that polls without yielding
+    /// can keep them from their CPU.
+    pub needs_cpu: bool,
     /// The bit of a completion's flags that says "invalidated".
     pub(crate) invalidated_flag: sys::ibv_wc_flags,
     /// What on-demand memory works with, for RC, UC and UD.
@@ -97,6 +100,7 @@ impl Limits {
             ),
             domain_windows: has(sys::IBV_DEVICE_MEM_WINDOW),
             windows_are_bounded: raw.vendor_id != SOFT_ROCE_VENDOR,
+            needs_cpu: raw.vendor_id == SOFT_ROCE_VENDOR,
             on_demand_paging: extended.odp_caps.general_caps & u64::from(sys::IBV_ODP_SUPPORT) != 0
                 && paged.rc_odp_caps & paged_transfers == paged_transfers,
             device_memory: extended.max_dm_size,

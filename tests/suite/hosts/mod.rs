@@ -17,7 +17,7 @@ use crate::net::rig::{on_one_runtime, pause};
 use crate::support::harness::skip;
 use crate::support::programs::{example, output_of};
 use crate::support::{PATIENCE, assert_mentions};
-use network::{LINK_DOWN, LOSSY, Network, THERE_V4, THERE_V6};
+use network::{DISORDERLY, LINK_DOWN, LOSSY, Network, THERE_V4, THERE_V6};
 use traffic::Traffic;
 
 /// The default of both layers.
@@ -32,7 +32,10 @@ pub fn in_two_guests() -> bool {
 fn without_leaks(body: impl AsyncFn()) {
     // librdmacm keeps the devices open for good.
     #[cfg(feature = "cm")]
-    drop(rdma_kit::cm::Listener::bind("[::]:0").unwrap());
+    drop(
+        rdma_kit::cm::Listener::bind(crate::verbs::cm::own_address(std::net::IpAddr::is_ipv6))
+            .unwrap(),
+    );
     on_one_runtime(body);
 }
 
@@ -41,6 +44,7 @@ fn between_hosts(peer_timeout: Duration, test: impl AsyncFn(&mut Network, &Endpo
     if !in_two_guests() {
         skip("it needs the two guests of `cargo xtask test-rxe`");
     }
+    network::revive_device();
     without_leaks(async || {
         let mut network = Network::new();
         let builder = crate::rpc::client().peer_timeout(peer_timeout);
@@ -124,6 +128,18 @@ fn data_is_right_under_loss_and_errors_are_timely_when_the_link_goes_down() {
     });
 }
 
+fn data_is_right_or_an_error_comes_under_reordering() {
+    between_hosts(PEER_TIMEOUT, async |network, endpoint| {
+        let traffic = Traffic::open(endpoint, THERE_V4, PEER_TIMEOUT).await;
+        let traffic = traffic.unwrap();
+        network.both(DISORDERLY);
+        // A packet out of order costs a retry, so long transfers can use them all up.
+        let outcomes = traffic.run(|round| round < 2).await;
+        assert!(outcomes.iter().any(Result::is_ok), "{outcomes:#?}");
+        network.repair();
+    });
+}
+
 fn a_link_flap_damages_no_data_and_new_connections_work() {
     between_hosts(PATIENCE, async |network, endpoint| {
         let traffic = Traffic::open(endpoint, THERE_V4, PATIENCE).await.unwrap();
@@ -137,7 +153,9 @@ fn a_link_flap_damages_no_data_and_new_connections_work() {
         };
         // Each kind may outlast the flap or fail, but must end.
         join(traffic.run(|_| !is_over.get()), flapping).await;
-        assert_reaches(endpoint, THERE_V4).await;
+        // rdma_cm may need a new device by now.
+        let traffic = Traffic::open_without_cm(endpoint, THERE_V4, PATIENCE).await;
+        traffic.unwrap().assert_works(1).await;
     });
 }
 
@@ -157,6 +175,7 @@ roles!(TESTS:
     hosts_with_unequal_mtus_transfer_on_the_smaller,
     the_examples_work_across_hosts,
     data_is_right_under_loss_and_errors_are_timely_when_the_link_goes_down,
+    data_is_right_or_an_error_comes_under_reordering,
     a_link_flap_damages_no_data_and_new_connections_work,
     a_host_that_dies_without_warning_fails_everything_in_time,
 );

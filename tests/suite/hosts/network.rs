@@ -11,11 +11,21 @@ pub const THERE_V4: &str = "10.77.0.2";
 pub const THERE_V6: &str = "[fd77::2]";
 pub const CONTROL: (Ipv6Addr, u16) = (Ipv6Addr::new(0xfd77, 0, 0, 0, 0, 0, 0, 2), 7000);
 
-pub const LOSSY: &str = "tc qdisc add dev eth0 root netem loss 5% delay 2ms 1ms reorder 25%";
+pub const LOSSY: &str = "tc qdisc add dev eth0 root netem loss 5% delay 2ms";
+pub const DISORDERLY: &str = "tc qdisc add dev eth0 root netem loss 5% delay 2ms 1ms reorder 25%";
 pub const LINK_DOWN: &str = "ip link set eth0 down";
 const RESET: &str = "tc qdisc del dev eth0 root 2>/dev/null; \
     echo 1 >/proc/sys/net/ipv6/conf/eth0/keep_addr_on_down && \
     ip link set eth0 mtu 9000 up && ip address replace 10.77.0.$GUEST/24 dev eth0";
+
+/// If rdma_cm sends while the link is down, rxe fails the kernel's queue pair 1 for good.
+const REVIVE_DEVICE: &str = "if rdma resource show qp | grep -q 'GSI state ERR'; then \
+    rdma link delete rxe0 && rdma link add rxe0 type rxe netdev eth0; fi";
+
+/// Undoes what an earlier test did to this guest's device, which must not be open.
+pub fn revive_device() {
+    shell(1, REVIVE_DEVICE);
+}
 
 /// Runs a shell command in this guest, which is the `guest`th.
 pub fn shell(guest: u8, command: &str) {

@@ -31,29 +31,42 @@ pub struct Traffic {
     messages: Connection,
     leases: Connection,
     stream: Connection,
-    by_cm: Connection,
+    by_cm: Option<Connection>,
     quiet: Connection,
+    node: Node,
 }
 
 impl Traffic {
     pub async fn open(endpoint: &Endpoint, host: &str, peer_timeout: Duration) -> Result<Self> {
+        let mut traffic = Self::open_without_cm(endpoint, host, peer_timeout).await?;
+        let options = over_cm(options().peer_timeout(peer_timeout));
+        let dialing = (traffic.node).connect_with(format!("{host}:{CM_PORT}"), &options);
+        traffic.by_cm = Some(dialing.await?);
+        Ok(traffic)
+    }
+
+    pub async fn open_without_cm(
+        endpoint: &Endpoint,
+        host: &str,
+        peer_timeout: Duration,
+    ) -> Result<Self> {
         let (node, options) = (Node::new()?, options().peer_timeout(peer_timeout));
-        let dial = async |port: u16, options: &Options| {
-            node.connect_with(format!("{host}:{port}"), options).await
-        };
+        let dial = || node.connect_with(format!("{host}:{MESSAGES_PORT}"), &options);
         Ok(Self {
             session: endpoint.connect(format!("{host}:{CALLS_PORT}")).await?,
-            messages: dial(MESSAGES_PORT, &options).await?,
-            leases: dial(MESSAGES_PORT, &options).await?,
-            stream: dial(MESSAGES_PORT, &options).await?,
-            quiet: dial(MESSAGES_PORT, &options).await?,
-            by_cm: dial(CM_PORT, &over_cm(options)).await?,
+            messages: dial().await?,
+            leases: dial().await?,
+            stream: dial().await?,
+            quiet: dial().await?,
+            by_cm: None,
+            node,
         })
     }
 
     /// Runs all kinds side by side, each until it fails or its next round is not wanted.
     pub async fn run(&self, is_wanted: impl Fn(u64) -> bool) -> Vec<Result<()>> {
-        let kinds = ["calls", "messages", "leases", "stream", "rdma_cm"];
+        let kinds = ["calls", "messages", "leases", "stream"].into_iter();
+        let kinds = kinds.chain(self.by_cm.as_ref().map(|_| "rdma_cm"));
         join_all(kinds.map(async |kind| {
             for round in (0..10_000).take_while(|&round| is_wanted(round)) {
                 match kind {
@@ -61,7 +74,7 @@ impl Traffic {
                     "messages" => messages(&self.messages, round).await,
                     "leases" => leases(&self.leases, round).await,
                     "stream" => stream(&self.stream, round).await,
-                    _ => messages(&self.by_cm, round).await,
+                    _ => messages(self.by_cm.as_ref().unwrap(), round).await,
                 }
                 .context(kind)?;
             }

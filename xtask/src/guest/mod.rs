@@ -46,7 +46,7 @@ pub fn run(
     stderr: &mut dyn Write,
 ) -> Result<u8> {
     let (machine, qemu) = boot(kernel, job, Seat::Alone)?;
-    follow(&machine, qemu, job.timeout, stdout, stderr)
+    follow(&machine, qemu, job.timeout, || true, stdout, stderr)
 }
 
 /// Like [`run`], with a cable to a second guest that runs `other_job` meanwhile, and may crash.
@@ -60,12 +60,13 @@ pub fn run_beside(
     let cable = folder.path().join("cable");
     let (other, _running) = boot(kernel, other_job, Seat::Second(&cable))?;
     let (machine, qemu) = boot(kernel, job, Seat::First(&cable))?;
-    let status = follow(&machine, qemu, job.timeout, stdout, stderr);
+    let other_goes_on = || other.exit_status().is_none();
+    let status = follow(&machine, qemu, job.timeout, other_goes_on, stdout, stderr);
     for stream in ["stdout", "stderr"] {
         std::io::copy(&mut other.open(stream)?, stderr)?;
     }
-    if let Some(failure @ 1..) = other.exit_status() {
-        bail!("the second guest's command failed with status {failure}");
+    if let Some(status) = other.exit_status() {
+        bail!("the second guest's command ended early, with status {status}");
     }
     if !matches!(status, Ok(0)) {
         let console = other.console();
@@ -98,6 +99,7 @@ fn follow(
     machine: &Machine,
     mut qemu: Supervised,
     timeout: Duration,
+    is_wanted: impl Fn() -> bool,
     stdout: &mut dyn Write,
     stderr: &mut dyn Write,
 ) -> Result<u8> {
@@ -112,7 +114,7 @@ fn follow(
     let exit = qemu.wait(timeout, || {
         stdout.advance()?;
         stderr.advance()?;
-        Ok(machine.exit_status().is_none())
+        Ok(machine.exit_status().is_none() && is_wanted())
     })?;
     drop(qemu);
     stdout.finish()?;
