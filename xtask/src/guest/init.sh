@@ -9,7 +9,8 @@ export PATH=/bin
 mount_share() { mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$3" "$1" "$2"; }
 mount_writable() {
     mkdir -p "/host$2"
-    mount_share "$1" "/host$2" cache=mmap
+    # With any less caching, a program is read from the host again each time it starts.
+    mount_share "$1" "/host$2" cache=loose
 }
 host_tool() { chroot /host /usr/bin/env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$@"; }
 

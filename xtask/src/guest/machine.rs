@@ -17,7 +17,8 @@ use crate::process::system_tool;
 const MEMORY: &str = "4G";
 const MAX_CPUS: usize = 4;
 /// With `-no-reboot`, an oops or a panic ends QEMU at once.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet oops=panic panic=-1 mitigations=off";
+/// With `norandmaps`, the emulator can reuse one process's translated code for the next.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet oops=panic panic=-1 mitigations=off norandmaps";
 const LOG_LINES: usize = 60;
 
 /// A guest's place on the network. Two are joined by the socket at one path.
