@@ -4,6 +4,8 @@
 
 #![allow(unsafe_code, reason = "the one place that touches foreign memory")]
 
+mod copy;
+
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::ptr;
@@ -15,7 +17,6 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::Result;
 use crate::memlock::Charge;
-use crate::wire::Route;
 
 /// Bytes that stay mapped for `'a`.
 #[derive(Clone, Copy, Debug)]
@@ -66,53 +67,6 @@ impl<'a> Span<'a> {
             len: self.len - count,
             memory: PhantomData,
         }
-    }
-
-    /// Copies as many bytes as both spans hold.
-    #[inline]
-    pub fn copy_from(self, source: Span<'_>) {
-        // SAFETY: both spans are mapped and hold that many bytes. A concurrent writer can change
-        // which bytes arrive, as with DMA, but nothing here depends on their values.
-        unsafe { ptr::copy(source.start, self.start, self.len.min(source.len)) }
-    }
-
-    /// Like [`copy_from`](Self::copy_from), for a reader that the bytes reach by `route`.
-    #[inline]
-    pub fn fill_from(self, source: Span<'_>, route: Route) {
-        match route {
-            Route::Caches => self.copy_from(source),
-            Route::Memory => self.copy_around_caches(source),
-        }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    fn copy_around_caches(self, source: Span<'_>) {
-        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-        const BLOCK: usize = size_of::<[__m128i; 4]>();
-
-        let len = self.len.min(source.len);
-        let head = (self.start.addr().wrapping_neg() % BLOCK).min(len);
-        let tail = len - (len - head) % BLOCK;
-        self.take(head).copy_from(source);
-        // SAFETY: both spans hold the bytes from `head` to `tail`, and each store is aligned. As in
-        // `copy_from`, nothing depends on their values. The fence orders these stores before any
-        // later access, such as the one that publishes them.
-        unsafe {
-            for offset in (head..tail).step_by(BLOCK) {
-                let (from, to) = (source.start.add(offset), self.start.add(offset));
-                for word in 0..4 {
-                    let bytes = _mm_loadu_si128(from.cast::<__m128i>().add(word));
-                    _mm_stream_si128(to.cast::<__m128i>().add(word), bytes);
-                }
-            }
-            _mm_sfence();
-        }
-        self.skip(tail).copy_from(source.skip(tail));
-    }
-
-    #[cfg(not(target_arch = "x86_64"))]
-    fn copy_around_caches(self, source: Span<'_>) {
-        self.copy_from(source);
     }
 
     /// Starts to fetch the first cache line, for writing if `exclusive`. It is only a hint.
@@ -323,28 +277,5 @@ fn populate(address: usize, len: usize, writable: bool) -> bool {
             len + lead,
             advice,
         ) == 0
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_copy_around_the_caches_is_exact_at_any_alignment_and_length() {
-        let mut source: Vec<u8> = (1..=255).collect();
-        for (offset, len) in (0..65).flat_map(|offset| (0..200).map(move |len| (offset, len))) {
-            let (mut target, mut expected) = ([0; 400], [0; 400]);
-            expected[offset..][..len].copy_from_slice(&source[3..][..len]);
-            let (room, bytes) = (
-                Span::of(&mut target).skip(offset),
-                Span::of(&mut source).skip(3),
-            );
-            match offset % 2 {
-                0 => room.take(len).fill_from(bytes, Route::Memory),
-                _ => room.fill_from(bytes.take(len), Route::Memory),
-            }
-            assert_eq!(target, expected, "{len} bytes at {offset}");
-        }
     }
 }
