@@ -126,7 +126,7 @@ fn a_device_that_cannot_be_armed_fails_what_waits() {
     on_each_runtime(async || {
         let (client, server) = pair().await;
         fail(server.node(), Verb::ReqNotifyCq, 1);
-        client.send(b"stir").await.unwrap();
+        let _driver_may_have_armed_already = client.send(b"stir").await;
         assert_mentions(server.closed().await.unwrap_err(), "driver has failed");
     });
 }
