@@ -61,7 +61,8 @@ async fn keep_calling(
     mut random: Rng,
     tally: &Tally,
 ) -> Result<()> {
-    while Instant::now() < end {
+    // At least once, because on a slow machine connecting can take the whole round.
+    loop {
         if random.u8(..8) == 0 {
             unusual_call(session, &mut random, tally).await?;
         }
@@ -82,8 +83,10 @@ async fn keep_calling(
         }
         // Calls that fail at once would otherwise keep the endpoint from running.
         tokio::task::yield_now().await;
+        if Instant::now() >= end {
+            return Ok(());
+        }
     }
-    Ok(())
 }
 
 async fn unusual_call(session: &Session, random: &mut Rng, tally: &Tally) -> Result<()> {

@@ -20,8 +20,10 @@ macro_rules! report {
     ($level:ident, $($event:tt)*) => {{
         let log = std::panic::AssertUnwindSafe(|| tracing::$level!($($event)*));
         if let Err(panic) = std::panic::catch_unwind(log) {
-            // Dropping it could panic too.
-            std::mem::forget(panic);
+            // Dropping anything but a message could panic too.
+            if !panic.is::<&str>() && !panic.is::<String>() {
+                std::mem::forget(panic);
+            }
         }
     }};
 }

@@ -2,6 +2,7 @@
 
 use core::ffi::c_void;
 use std::error::Error as _;
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
@@ -23,7 +24,7 @@ impl Verbs {
         let table = TABLE.get_or_init(|| {
             let library = open("libibverbs.so.1", "ibv_get_device_list")?;
             // SAFETY: the soname fixes the ABI, and the library stays loaded.
-            Ok(unsafe { Self::from_lookup(|name| lookup(library, name)) })
+            Ok(unsafe { Self::from_lookup(|name| lookup(&library, name)) })
         });
         table.as_ref().map_err(Clone::clone)
     }
@@ -37,14 +38,14 @@ impl crate::cm::ConnectionManager {
         let table = TABLE.get_or_init(|| {
             let library = open("librdmacm.so.1", "rdma_create_id")?;
             // SAFETY: the soname fixes the ABI, and the library stays loaded.
-            Ok(unsafe { Self::from_lookup(|name| lookup(library, name)) })
+            Ok(unsafe { Self::from_lookup(|name| lookup(&library, name)) })
         });
         table.as_ref().map_err(Clone::clone)
     }
 }
 
 /// Prefers what the process already exports, so that `LD_PRELOAD` works as it does for C.
-fn open(soname: &'static str, probe: &str) -> Result<&'static Library, LoadError> {
+fn open(soname: &'static str, probe: &str) -> Result<ManuallyDrop<Library>, LoadError> {
     let process = Library::this();
     let library = if lookup(&process, probe).is_null() {
         // SAFETY: the RDMA libraries' initialisers have no preconditions.
@@ -57,7 +58,7 @@ fn open(soname: &'static str, probe: &str) -> Result<&'static Library, LoadError
     } else {
         process
     };
-    Ok(Box::leak(Box::new(library)))
+    Ok(ManuallyDrop::new(library))
 }
 
 /// `dlsym` gives a symbol's default version, never the legacy `IBVERBS_1.0` entry beside it.

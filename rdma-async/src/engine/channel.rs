@@ -223,6 +223,11 @@ impl Channel {
         }
     }
 
+    pub(super) fn awaits_explanation(&self) -> bool {
+        matches!(self.phase, Phase::Ending(_))
+            && matches!(self.ending, Some(Ending::Unexplained(_)))
+    }
+
     pub(crate) fn check_framed(&self, what: &str) -> Result<()> {
         match self.flow {
             Some(_) => Ok(()),

@@ -164,6 +164,8 @@ impl Channel {
         self.jobs.unfinished += 1;
         let key = self.jobs.all.insert(job);
         match refusal {
+            // The channel's end fails it in a moment, with the best reason there is by then.
+            Err(_) if self.awaits_explanation() => {}
             Ok(()) => self.jobs.queue.push_back(key),
             Err(error) => self.jobs.stop(key, Some(error), agenda),
         }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "implements verbs")]
 
+use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
 use std::path::Path;
 use std::{fs, ptr};
@@ -59,7 +60,8 @@ const DEVICES: [(&str, ibv_transport_type, i32, &[FakePort]); 6] = [
 ];
 
 thread_local! {
-    static LIST: std::cell::Cell<&'static [*mut ibv_device]> = const { std::cell::Cell::new(&[]) };
+    /// The devices, and the list that points to them. Tests use them only until they make the next.
+    static LIST: RefCell<(Vec<ibv_device>, Vec<*mut ibv_device>)> = RefCell::default();
 }
 
 pub(super) static WITHOUT_KERNEL: Verbs = {
@@ -86,14 +88,16 @@ pub(super) fn with_devices(sysfs: &Path) -> &'static Verbs {
         let folder = sysfs.join(name);
         fs::create_dir_all(folder.join("device")).unwrap();
         fs::write(folder.join("device/numa_node"), format!("{node}\n")).unwrap();
-        Box::into_raw(Box::new(ibv_device {
+        ibv_device {
             name: c_text(name),
             ibdev_path: c_text(folder.to_str().unwrap()),
             transport_type,
             ..Default::default()
-        }))
+        }
     });
-    LIST.set(devices.to_vec().leak());
+    let mut devices = devices.to_vec();
+    let list = devices.iter_mut().map(ptr::from_mut).collect();
+    LIST.set((devices, list));
     &WITHOUT_DEVICES
 }
 
@@ -118,9 +122,11 @@ extern "C" fn fail_to_list(_: *mut c_int) -> *mut *mut ibv_device {
 }
 
 unsafe extern "C" fn list(count: *mut c_int) -> *mut *mut ibv_device {
-    // SAFETY: the caller passes a live integer.
-    unsafe { *count = LIST.get().len() as c_int };
-    LIST.get().as_ptr().cast_mut()
+    LIST.with_borrow_mut(|(_, list)| {
+        // SAFETY: the caller passes a live integer.
+        unsafe { *count = list.len() as c_int };
+        list.as_mut_ptr()
+    })
 }
 
 unsafe extern "C" fn name(device: *mut ibv_device) -> *const c_char {
