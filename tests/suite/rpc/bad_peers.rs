@@ -100,7 +100,9 @@ fn a_client_that_stops_reading_loses_its_session_and_holds_no_memory() {
 }
 
 fn a_flood_of_connections_is_refused_at_the_limit_and_pins_no_more() {
-    let local = Local::new(server().max_sessions(4), client());
+    // The admitted ones are silent, and must keep their places however long the flood takes.
+    let patient = server().peer_timeout(Duration::MAX);
+    let local = Local::new(patient.max_sessions(4), client());
     let mut sides = [(); 4].map(|()| Side::new(&QueuePair::builder()));
     let [admitted @ .., flooder] = &mut sides;
     let _links = admitted

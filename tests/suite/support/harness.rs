@@ -13,7 +13,8 @@ use super::PATIENCE;
 
 const ROLE_VARIABLE: &str = "RDMA_TEST_ROLE";
 const SKIPPED_STATUS: i32 = 77;
-const TIME_LIMIT: Duration = Duration::from_secs(240);
+/// The longest test needs minutes in an emulated guest on a busy host.
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 
 /// A test or a peer process, with its name.
 pub type Role = (&'static str, fn());
