@@ -43,7 +43,7 @@ mod x86 {
     /// A page, because the processor's own prefetching stops at the end of each.
     pub(super) const LOOK_AHEAD: usize = 4096;
 
-    /// It has been measured to help only on Intel's processors.
+    /// It helps on Intel's processors, and has not been measured on others.
     static LOOKS_AHEAD: LazyLock<bool> = LazyLock::new(|| {
         is_x86_feature_detected!("avx2") && __cpuid(0).ebx.to_le_bytes() == *b"Genu"
     });
