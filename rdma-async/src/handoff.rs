@@ -7,6 +7,7 @@ use std::sync::PoisonError;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use rdma_core::drive::Spin;
 use slotmap::SlotMap;
 
 use super::{Mutex, TURNS_PER_POLL};
@@ -48,17 +49,14 @@ pub(crate) trait Wait<M> {
 
 pub(crate) struct Shared<M> {
     machine: Mutex<M>,
-    pub(crate) spin_time: Duration,
-    /// Whether a spinning thread yields its CPU to the device.
-    pub(crate) yields: bool,
+    pub(crate) spin: Spin,
 }
 
 impl<M: Machine> Shared<M> {
-    pub(crate) fn new(machine: M, spin_time: Duration, yields: bool) -> Self {
+    pub(crate) fn new(machine: M, spin: Spin) -> Self {
         Self {
             machine: Mutex::new(machine),
-            spin_time,
-            yields,
+            spin,
         }
     }
 
@@ -226,10 +224,9 @@ impl Waiter {
     ) -> Poll<W::Output> {
         for turn in 0..TURNS_PER_POLL {
             let waker = context.waker();
-            match shared.with(|machine| self.step(machine, wait, turn, waker, shared.spin_time)) {
+            match shared.with(|machine| self.step(machine, wait, turn, waker, shared.spin.time())) {
                 Step::Done(output) => return Poll::Ready(output),
-                Step::Spin if shared.yields => std::thread::yield_now(),
-                Step::Spin => {}
+                Step::Spin => shared.spin.pause(),
                 Step::Yield => break,
                 Step::Parked => return Poll::Pending,
             }

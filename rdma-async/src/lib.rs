@@ -86,6 +86,7 @@ pub use node::{Node, NodeBuilder};
 pub use offer::Offer;
 pub use operand::Operand;
 pub use options::Options;
+pub use rdma_core::accept::{Applicant, Refusal};
 pub use remote::RemoteMemory;
 pub use runtime::Runtime;
 pub use stream::Stream;

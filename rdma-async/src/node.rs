@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rdma_core::drive::Spin;
 use rdma_core::{Device, ProtectionDomain};
 use rdma_mempool::Allocator;
 
@@ -116,8 +117,8 @@ impl NodeBuilder {
             Place::Allocator(allocator) => allocator,
         };
         let device = allocator.domain().device();
-        let (engine, yields) = (Engine::new(device)?, device.limits().needs_cpu);
-        let shared = Arc::new(Shared::new(engine, self.spin_time, yields));
+        let spin = Spin::lasting(self.spin_time).on(device);
+        let shared = Arc::new(Shared::new(Engine::new(device)?, spin));
         Driver::spawn(shared.clone(), &runtime)?;
         Ok(Node(Arc::new(Inner {
             shared,

@@ -1,20 +1,19 @@
 //! The settings of a connection.
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_core::{QueuePairBuilder, Rights};
 use rdma_mempool::LeasePolicy;
 
-use crate::Error;
 use crate::wire::Hello;
+use crate::{Applicant, Error, Refusal};
 
 /// Fewer could all be taken by sends that await a signal, and by the reserve for frames.
 const MIN_SEND_DEPTH: u32 = 8;
 
-type AcceptHook = dyn Fn(SocketAddr, &[u8]) -> Result<(), String> + Send + Sync;
+type AcceptHook = dyn Fn(&Applicant<'_>) -> Result<(), Refusal> + Send + Sync;
 
 /// Configures the connections of [`Node::connect_with`](crate::Node::connect_with) and
 /// [`Node::listen_with`](crate::Node::listen_with). The two sides need agree only on
@@ -98,11 +97,10 @@ impl Options {
         self
     }
 
-    /// Has a listener show each peer's address and token to `hook`, before any queue or memory is
-    /// made for it. An error turns the peer away, and is quoted to it.
+    /// Has a listener let `hook` judge each peer, before any queue or memory is made for it.
     pub fn accept_if(
         mut self,
-        hook: impl Fn(SocketAddr, &[u8]) -> Result<(), String> + Send + Sync + 'static,
+        hook: impl Fn(&Applicant<'_>) -> Result<(), Refusal> + Send + Sync + 'static,
     ) -> Self {
         self.accept_hook = Some(Arc::new(hook));
         self

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use loom::future::block_on;
 use loom::sync::Mutex;
 use loom::thread;
+use rdma_core::drive::Spin;
 
 use handoff::{Machine, Shared, Signal, Wait, WaiterKey, Waiters};
 
@@ -99,7 +100,7 @@ fn check(messages: u32, program: fn(&Shared<Engine>)) {
         let engine = Engine::default();
         let device = engine.device.clone();
         // A future spins for one poll and a half, whatever the real clock says.
-        let shared = Arc::new(Shared::new(engine, Duration::from_nanos(1), false));
+        let shared = Arc::new(Shared::new(engine, Spin::lasting(Duration::from_nanos(1))));
         let driver = thread::spawn({
             let shared = shared.clone();
             move || drive(&shared, now)

@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use crate::Result;
 pub use crate::wait::deadline_after;
+use crate::{Device, Result};
 
 /// Something that makes progress when polled, and can say when to poll it again.
 pub trait Drive {
@@ -24,14 +24,8 @@ pub trait Drive {
     /// When `progress` is due even if nothing happens.
     fn next_deadline(&self) -> Option<Instant>;
 
-    /// How long to keep polling after the last work, before sleeping.
-    fn spin_time(&self) -> Duration;
-
-    /// Whether to yield the CPU between those polls, because the device
-    /// [needs it](crate::Limits::needs_cpu).
-    fn yields(&self) -> bool {
-        false
-    }
+    /// How to keep polling after the last work, before sleeping.
+    fn spin(&self) -> Spin;
 }
 
 impl<P: Deref<Target: Drive>> Drive for P {
@@ -51,12 +45,49 @@ impl<P: Deref<Target: Drive>> Drive for P {
         (**self).next_deadline()
     }
 
-    fn spin_time(&self) -> Duration {
-        (**self).spin_time()
+    fn spin(&self) -> Spin {
+        (**self).spin()
+    }
+}
+
+/// How a loop polls while there is no work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spin {
+    time: Duration,
+    yields: bool,
+}
+
+impl Spin {
+    /// Sleeps as soon as there is no work.
+    pub const NEVER: Self = Self::lasting(Duration::ZERO);
+
+    /// Polls for `time` after the last work.
+    pub const fn lasting(time: Duration) -> Self {
+        Self {
+            time,
+            yields: false,
+        }
     }
 
-    fn yields(&self) -> bool {
-        (**self).yields()
+    /// Yields the CPU between polls if kernel threads do the work of `device`, as with Soft-RoCE.
+    #[must_use]
+    pub fn on(self, device: &Device) -> Self {
+        let yields = device.limits().needs_cpu;
+        Self { yields, ..self }
+    }
+
+    /// How long it lasts.
+    #[inline]
+    pub fn time(self) -> Duration {
+        self.time
+    }
+
+    /// Call it between two polls that found nothing.
+    #[inline]
+    pub fn pause(self) {
+        if self.yields {
+            std::thread::yield_now();
+        }
     }
 }
 
@@ -86,10 +117,9 @@ impl Pacer {
     #[inline]
     pub fn turn(&mut self, target: &impl Drive, waker: &Waker) -> Result<Turn> {
         if !target.progress()? {
-            if self.keeps_spinning(target.spin_time()) {
-                if target.yields() {
-                    std::thread::yield_now();
-                }
+            let spin = target.spin();
+            if self.keeps_spinning(spin.time) {
+                spin.pause();
                 return Ok(Turn::Idle);
             }
             target.arm(waker)?;
@@ -148,8 +178,8 @@ mod tests {
         fn next_deadline(&self) -> Option<Instant> {
             None
         }
-        fn spin_time(&self) -> Duration {
-            Duration::ZERO
+        fn spin(&self) -> Spin {
+            Spin::NEVER
         }
     }
 

@@ -27,6 +27,7 @@
 //! # Ok::<(), rdma_core::Error>(())
 //! ```
 
+pub mod accept;
 #[cfg(feature = "cm")]
 pub mod cm;
 mod connect;

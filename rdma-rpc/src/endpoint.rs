@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use rdma_core::drive::{Drive, deadline_after};
+use rdma_core::drive::{Drive, Spin, deadline_after};
 use rdma_core::{Error, ProtectionDomain, Result};
 
 use crate::agenda::{Agenda, Order};
@@ -29,7 +29,8 @@ pub struct Endpoint {
     blocker: RefCell<Blocker>,
     descriptor: Rc<OwnedFd>,
     local_address: Option<SocketAddr>,
-    timing: Timing,
+    spin: Spin,
+    connect_timeout: Duration,
 }
 
 /// The settings that the engine does not need.
@@ -55,18 +56,19 @@ impl Endpoint {
         let engine = Rc::new(RefCell::new(engine));
         agenda.adopt(&engine);
         Ok(Self {
+            spin: Spin::lasting(timing.spin_time).on(agenda.domain.device()),
+            connect_timeout: timing.connect_timeout,
             engine,
             agenda,
             blocker: Blocker::new()?.into(),
             descriptor,
             local_address,
-            timing,
         })
     }
 
     /// Opens a session to a listening endpoint. Resolving a host name blocks; the rest does not.
     pub fn connect(&self, address: impl ToSocketAddrs) -> Connect {
-        Connect::new(self.agenda.clone(), address, self.timing.connect_timeout)
+        Connect::new(self.agenda.clone(), address, self.connect_timeout)
     }
 
     /// Stops listening, lets the calls in progress of both directions finish, and then closes every
@@ -155,13 +157,9 @@ impl Drive for Endpoint {
         self.engine.try_borrow().ok()?.next_deadline()
     }
 
-    fn spin_time(&self) -> Duration {
-        self.timing.spin_time
-    }
-
     #[inline]
-    fn yields(&self) -> bool {
-        self.domain().device().limits().needs_cpu
+    fn spin(&self) -> Spin {
+        self.spin
     }
 }
 

@@ -6,21 +6,8 @@ use std::sync::Arc;
 use crate::protocol::MAX_DEPTH;
 
 /// What a handler may fail with. The caller gets its message as [`CallError::Failed`], unless it
-/// is a [`Refusal`].
+/// is a [`Refusal`](crate::Refusal).
 pub type HandlerError = Box<dyn std::error::Error>;
-
-/// Turns a client or a request away. From a handler it promises that nothing was done, so the
-/// caller gets [`CallError::Refused`] and may safely try again.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Refusal(String);
-
-impl Refusal {
-    /// One whose `reason` the peer gets to read.
-    pub fn new(reason: impl Into<String>) -> Self {
-        Self(reason.into())
-    }
-}
 
 /// Why a call gave no reply. Nothing is ever retried for you.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,7 +22,8 @@ pub enum CallError {
     /// The server has no handler for the method.
     #[error("the server has no such method")]
     UnknownMethod,
-    /// The server could not take or decode the request, or its handler gave a [`Refusal`].
+    /// The server could not take or decode the request, or its handler gave a
+    /// [`Refusal`](crate::Refusal).
     #[error("the server refused the call: {0}")]
     Refused(String),
     /// The handler ran, and returned this error or a reply that could not be delivered.

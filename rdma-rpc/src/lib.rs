@@ -56,12 +56,13 @@ pub use client::{Client, ClientCall};
 pub use codec::{Argument, Body, IntoReply, Reply, ReplyBody};
 pub use connect::Connect;
 pub use endpoint::Endpoint;
-pub use error::{CallError, Cause, HandlerError, Refusal};
-pub use listener::{Applicant, Listener};
+pub use error::{CallError, Cause, HandlerError};
+pub use listener::Listener;
 pub use method::Method;
 pub use payload::Payload;
 #[cfg(fuzzing)]
 pub use protocol::fuzzing;
+pub use rdma_core::accept::{Applicant, Refusal};
 pub use request::Request;
 pub use responder::Responder;
 pub use session::Session;

@@ -19,36 +19,6 @@ const WAIT_FOR_ENDPOINT: Duration = Duration::from_secs(2);
 const MAX_HOMELESS: usize = 256;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
-/// A client that asks for a session. Nothing has been made for it yet.
-pub struct Applicant<'a> {
-    address: SocketAddr,
-    token: &'a [u8],
-}
-
-impl<'a> Applicant<'a> {
-    pub(crate) fn new(address: SocketAddr, token: &'a [u8]) -> Self {
-        Self { address, token }
-    }
-
-    /// The address that it dials from.
-    pub fn peer_address(&self) -> SocketAddr {
-        self.address
-    }
-
-    /// Its [token](crate::Connect::token), which may be empty.
-    pub fn token(&self) -> &'a [u8] {
-        self.token
-    }
-}
-
-impl std::fmt::Debug for Applicant<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Applicant")
-            .field("address", &self.address)
-            .finish_non_exhaustive()
-    }
-}
-
 /// An address that endpoints on any threads [share](crate::EndpointBuilder::listen_on).
 ///
 /// A client goes to the endpoint that it [names](crate::Connect::endpoint), or else to the one with

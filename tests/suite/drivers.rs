@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use rdma_kit::drive::Drive;
+use rdma_kit::drive::{Drive, Spin};
 use rdma_kit::rpc::{CallError, Cause, Endpoint, Method, Session};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::{LocalSet, spawn_blocking, spawn_local};
@@ -64,8 +64,8 @@ impl Drive for Counted<'_> {
     fn next_deadline(&self) -> Option<Instant> {
         self.endpoint.next_deadline()
     }
-    fn spin_time(&self) -> Duration {
-        Duration::ZERO
+    fn spin(&self) -> Spin {
+        Spin::NEVER
     }
 }
 

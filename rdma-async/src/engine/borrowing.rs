@@ -208,7 +208,7 @@ pub(crate) struct Requesting {
 impl Requesting {
     fn ask(&self, channel: &mut Channel) -> Result<u64> {
         channel.check_framed("leases")?;
-        channel.check_alive()?;
+        channel.admit_work()?;
         let borrowing = &mut channel.borrowing;
         if borrowing.requests.len() >= MAX_LEASES {
             return Err(Error::Declined(Decline::Quota.reason()));
@@ -276,7 +276,7 @@ impl Wait<Engine> for Renewing {
 
     fn attempt(&mut self, engine: &mut Engine, me: WaiterKey) -> Poll<Result<()>> {
         engine.on(self.key, |channel, agenda| {
-            channel.check_alive()?;
+            channel.admit_work()?;
             let held = channel
                 .borrowing
                 .held

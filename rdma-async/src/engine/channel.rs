@@ -223,9 +223,14 @@ impl Channel {
         }
     }
 
-    pub(super) fn awaits_explanation(&self) -> bool {
-        matches!(self.phase, Phase::Ending(_))
-            && matches!(self.ending, Some(Ending::Unexplained(_)))
+    /// Like [`check_alive`](Self::check_alive), for work that can wait. While only a symptom is
+    /// known, the work is taken: the channel's end fails it in a moment, with the cause if any came.
+    #[inline]
+    pub(super) fn admit_work(&self) -> Result<()> {
+        match (&self.ending, self.phase) {
+            (Some(Ending::Unexplained(_)), Phase::Ending(_)) => Ok(()),
+            _ => self.check_alive(),
+        }
     }
 
     pub(crate) fn check_framed(&self, what: &str) -> Result<()> {

@@ -5,9 +5,9 @@ use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rdma_core::drive::Drive;
+use rdma_core::drive::{Drive, Spin};
 
 use super::Engine;
 use crate::driver::drive_until;
@@ -80,15 +80,11 @@ impl Drive for Driver {
         self.deadline.get()
     }
 
-    fn spin_time(&self) -> Duration {
+    fn spin(&self) -> Spin {
         match self.is_awaited.get() {
-            true => self.shared.spin_time,
-            false => Duration::ZERO,
+            true => self.shared.spin,
+            false => Spin::NEVER,
         }
-    }
-
-    fn yields(&self) -> bool {
-        self.shared.yields
     }
 }
 

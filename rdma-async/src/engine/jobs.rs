@@ -154,7 +154,7 @@ impl Jobs {
 
 impl Channel {
     fn submit(&mut self, mut job: Job, agenda: &mut Agenda) -> JobKey {
-        let refusal = self.check_alive().and_then(|()| match job.notice {
+        let refusal = self.admit_work().and_then(|()| match job.notice {
             Some(_) if self.outbox.has_finished => Err(Error::Closed),
             Some(Notice { parts: 2.., .. }) => self.check_framed("striping"),
             _ => Ok(()),
@@ -164,8 +164,6 @@ impl Channel {
         self.jobs.unfinished += 1;
         let key = self.jobs.all.insert(job);
         match refusal {
-            // The channel's end fails it in a moment, with the best reason there is by then.
-            Err(_) if self.awaits_explanation() => {}
             Ok(()) => self.jobs.queue.push_back(key),
             Err(error) => self.jobs.stop(key, Some(error), agenda),
         }

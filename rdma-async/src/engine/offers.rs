@@ -41,9 +41,7 @@ impl Channel {
         duration: Option<Duration>,
         is_domain_wide: bool,
     ) -> u64 {
-        let mut checked = self
-            .check_framed("leases")
-            .and_then(|()| self.check_alive());
+        let mut checked = self.check_framed("leases").and_then(|()| self.admit_work());
         let lending = &mut self.lending;
         if lending.offers.len() >= MAX_LEASES {
             checked = Err(Error::invalid(format_args!(
@@ -152,7 +150,7 @@ impl Channel {
         agenda: &mut Agenda,
         me: WaiterKey,
     ) -> Poll<Result<Grant>> {
-        self.check_alive()?;
+        self.admit_work()?;
         let has_room = self.room() > 0;
         let (Some(queue_pair), Some(taken)) = (&mut self.queue_pair, memory.take_if(|_| has_room))
         else {

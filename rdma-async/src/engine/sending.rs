@@ -45,7 +45,7 @@ impl<'a> Sending<'a> {
         match (channel.outbox.has_finished, self.what) {
             (true, Outgoing::Finish) => return Ok(true),
             (true, _) => return Err(Error::Closed),
-            (false, _) => channel.check_alive()?,
+            (false, _) => channel.admit_work()?,
         }
         if channel.outbox.senders.front() != Some(&me) {
             return Ok(false);

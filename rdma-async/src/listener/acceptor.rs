@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::os::fd::AsFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
 
@@ -13,7 +12,7 @@ use slotmap::{DefaultKey, SlotMap};
 use super::source::{Request, Source};
 use crate::connection::Claim;
 use crate::runtime::Sleeper;
-use crate::{Connection, Error, Node, Options, Result};
+use crate::{Applicant, Connection, Error, Node, Options, Result};
 
 /// Shared by a listener and its task.
 #[derive(Default)]
@@ -88,8 +87,8 @@ impl Acceptor {
         let (peer, data) = request.peer();
         let prepared = self.options.read_greeting(data).and_then(|(hello, token)| {
             if let Some(hook) = &self.options.accept_hook {
-                catch_unwind(AssertUnwindSafe(|| hook(peer, &token)))
-                    .unwrap_or_else(|_| Err("the accept hook panicked".into()))?;
+                let verdict = Applicant::new(peer, &token).judged_by(&**hook);
+                verdict.map_err(|refusal| refusal.to_string())?;
             }
             let claim = Claim::new(&self.node, &self.options).map_err(|error| {
                 tracing::warn!(%peer, %error, "a connection cannot be served");

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::roster::{Introduction, Seat};
 use super::{Rendezvous, blame, missing};
-use crate::{Connection, Error, Listener, Node, Options, Result};
+use crate::{Applicant, Connection, Error, Listener, Node, Options, Refusal, Result};
 
 /// How much longer than rank 0 the others wait, so that its verdict reaches them.
 const VERDICT_TIME: Duration = Duration::from_secs(1);
@@ -41,15 +41,17 @@ impl<'a> Meeting<'a> {
             .token([introduction.as_bytes(), &plan.options.token].concat())
             .connect_timeout(plan.timeout)
             .backlog(size)
-            .accept_if(move |peer, token| {
-                let (Introduction { rank, size }, token) = Introduction::ref_from_prefix(token)
-                    .map_err(|_| "this is the listener of a mesh")?;
+            .accept_if(move |applicant| {
+                let (Introduction { rank, size }, token) =
+                    Introduction::ref_from_prefix(applicant.token())
+                        .map_err(|_| Refusal::new("this is the listener of a mesh"))?;
                 if *size != all || !(own + 1..all).contains(&rank.get()) {
-                    return Err(format!(
+                    return Err(Refusal::new(format!(
                         "rank {rank} of {size} does not belong with rank {own} of {all}"
-                    ));
+                    )));
                 }
-                hook.as_ref().map_or(Ok(()), |hook| hook(peer, token))
+                let applicant = Applicant::new(applicant.peer_address(), token);
+                hook.as_ref().map_or(Ok(()), |hook| hook(&applicant))
             });
         Ok(Self {
             node,

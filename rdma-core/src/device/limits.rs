@@ -42,7 +42,7 @@ pub struct Limits {
     pub timestamp_khz: Option<u64>,
     /// Whether kernel threads do its work, as with Soft-RoCE. A thread that polls without yielding
     /// can keep them from their CPU.
-    pub needs_cpu: bool,
+    pub(crate) needs_cpu: bool,
     /// The bit of a completion's flags that says "invalidated".
     pub(crate) invalidated_flag: sys::ibv_wc_flags,
     /// What on-demand memory works with, for RC, UC and UD.

@@ -1,7 +1,6 @@
 //! Letting clients in, or telling them why not.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
 use rdma_core::{Error, Incoming, Result};
@@ -91,8 +90,8 @@ impl Engine {
         }
         let address = incoming.peer_address();
         if let Some(hook) = &mut self.accept_hook {
-            catch_unwind(AssertUnwindSafe(|| hook(&Applicant::new(address, &token))))
-                .unwrap_or_else(|_| Err(Refusal::new("the server's accept hook panicked")))
+            Applicant::new(address, &token)
+                .judged_by(hook)
                 .map_err(|refusal| Error::InvalidInput(refusal.to_string()))?;
         }
         let session = Rc::new(SessionState::accepted(self.agenda.clone(), address, token));

@@ -26,6 +26,13 @@ pub fn over_cm(options: Options) -> Options {
     options
 }
 
+enum Kind<'a> {
+    Calls(&'a Session),
+    Messages(&'a Connection),
+    Leases(&'a Connection),
+    Stream(&'a Connection),
+}
+
 pub struct Traffic {
     session: Session,
     messages: Connection,
@@ -65,18 +72,22 @@ impl Traffic {
 
     /// Runs all kinds side by side, each until it fails or its next round is not wanted.
     pub async fn run(&self, is_wanted: impl Fn(u64) -> bool) -> Vec<Result<()>> {
-        let kinds = ["calls", "messages", "leases", "stream"].into_iter();
-        let kinds = kinds.chain(self.by_cm.as_ref().map(|_| "rdma_cm"));
-        join_all(kinds.map(async |kind| {
+        let kinds = [
+            ("calls", Kind::Calls(&self.session)),
+            ("messages", Kind::Messages(&self.messages)),
+            ("leases", Kind::Leases(&self.leases)),
+            ("stream", Kind::Stream(&self.stream)),
+        ];
+        let by_cm = (self.by_cm.as_ref()).map(|by_cm| ("rdma_cm", Kind::Messages(by_cm)));
+        join_all(kinds.into_iter().chain(by_cm).map(async |(name, kind)| {
             for round in (0..10_000).take_while(|&round| is_wanted(round)) {
                 match kind {
-                    "calls" => calls(&self.session, round).await,
-                    "messages" => messages(&self.messages, round).await,
-                    "leases" => leases(&self.leases, round).await,
-                    "stream" => stream(&self.stream, round).await,
-                    _ => messages(self.by_cm.as_ref().unwrap(), round).await,
+                    Kind::Calls(session) => calls(session, round).await,
+                    Kind::Messages(connection) => messages(connection, round).await,
+                    Kind::Leases(connection) => leases(connection, round).await,
+                    Kind::Stream(connection) => stream(connection, round).await,
                 }
-                .context(kind)?;
+                .context(name)?;
             }
             Ok(())
         }))

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use rdma_kit::net::Node;
+use rdma_kit::net::{Node, Refusal};
 use rdma_kit::{Rights, Work, cm};
 
 use super::rig::*;
@@ -25,9 +25,11 @@ fn it_connects_refuses_and_closes_as_the_tcp_handshake_does() {
             Node::new().unwrap(),
             options().rdma_cm(),
         );
-        let guarded = options
-            .clone()
-            .accept_if(|_, token| (token == [7; 27]).then_some(()).ok_or("wrong token".into()));
+        let guarded = options.clone().accept_if(|peer| {
+            (peer.token() == [7; 27])
+                .then_some(())
+                .ok_or(Refusal::new("wrong token"))
+        });
         let listener = there.listen_with(address, &guarded).await.unwrap();
         let dial = async |token: &[u8]| {
             here.connect_with(listener.local_address(), &options.clone().token(token))

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use futures_util::future::{join, join_all};
 use rdma_kit::net::{
-    Connection, Error, Listener, Mesh, Node, Offer, RemoteMemory, Stream, Stripes,
+    Connection, Error, Listener, Mesh, Node, Offer, Refusal, RemoteMemory, Stream, Stripes,
 };
 use rdma_kit::{Buffer, Rights, Work};
 
@@ -76,10 +76,10 @@ fn the_accept_hook_refuses_before_anything_is_allocated() {
     on_each_runtime(async || {
         let guarded = options()
             .token("welcome")
-            .accept_if(|peer, token| match token {
-                b"secret" if peer.ip().is_loopback() => Ok(()),
+            .accept_if(|peer| match peer.token() {
+                b"secret" if peer.peer_address().ip().is_loopback() => Ok(()),
                 b"panic" => panic!("on purpose"),
-                _ => Err("wrong token".into()),
+                _ => Err(Refusal::new("wrong token")),
             });
         let (here, there) = (Node::new().unwrap(), Node::new().unwrap());
         let listener = there.listen_with(LOOPBACK, &guarded).await.unwrap();

@@ -3,9 +3,9 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::join;
-use rdma_kit::net::{Error, Node, Page};
+use futures_util::{FutureExt, StreamExt, TryFutureExt};
+use rdma_kit::net::{Error, Node, Page, RemoteMemory};
 use rdma_kit::soft::{Verb, with_profile};
 use rdma_kit::{EventKind, EventSubject, Rights};
 use rustix::io::Errno;
@@ -131,6 +131,47 @@ fn a_device_that_cannot_be_armed_fails_what_waits() {
     });
 }
 
+/// A flushed receive can overtake the completion that says what went wrong.
+fn work_that_begins_while_a_connection_fails_learns_the_cause() {
+    require_soft0();
+    on_one_runtime(async || {
+        for seed in 0..20 {
+            let node = with_profile(&format!("reorder={seed}"), || Node::new().unwrap());
+            let (client, _server) = pair_on(&node, &Node::new().unwrap(), &options()).await;
+            let lease = client.request_memory(8, Rights::READ).await.unwrap();
+            let forbidden = RemoteMemory::from(lease.region());
+            let byte = || holding(&client, b"x");
+            let mut errors: Vec<Error> = Vec::new();
+            let failing = async {
+                while errors.len() < 5 {
+                    let first_polls = [
+                        client
+                            .write(byte(), &forbidden)
+                            .map_ok(drop)
+                            .err_into()
+                            .now_or_never(),
+                        client.send(b"x").now_or_never(),
+                        lease.renew().now_or_never(),
+                        client
+                            .request_memory(8, Rights::READ)
+                            .map_ok(drop)
+                            .now_or_never(),
+                        client
+                            .offer(byte(), Rights::READ)
+                            .map_ok(drop)
+                            .err_into()
+                            .now_or_never(),
+                    ];
+                    errors.extend(first_polls.into_iter().flatten().filter_map(Result::err));
+                    pause(Duration::from_micros(100)).await;
+                }
+            };
+            within(PATIENCE, failing).await.unwrap();
+            (errors.iter()).for_each(|error| assert_mentions(error, "refused the access"));
+        }
+    });
+}
+
 fn connections_outgrow_the_largest_completion_queue() {
     require_soft0();
     on_one_runtime(async || {
@@ -173,6 +214,7 @@ roles!(TESTS:
     a_post_that_fails_midway_ends_the_connection_and_returns_the_memory,
     each_step_of_setting_up_may_fail_on_either_side,
     a_device_that_cannot_be_armed_fails_what_waits,
+    work_that_begins_while_a_connection_fails_learns_the_cause,
     connections_outgrow_the_largest_completion_queue,
     the_defaults_fit_in_8_mib_and_past_it_a_peer_is_told_why,
 );
