@@ -14,7 +14,7 @@ use super::{Mutex, TURNS_PER_POLL};
 
 /// Futures that never have to wait would otherwise keep their thread for ever.
 const RESULTS_PER_YIELD: u32 = 64;
-/// How long the driver leaves the device to a future that has polled it.
+/// How long the driver leaves the device unarmed for the next future that waits.
 const DOZE: Duration = Duration::from_millis(1);
 
 slotmap::new_key_type! {
@@ -92,7 +92,7 @@ pub(crate) struct Waiters {
     litter: Vec<Box<dyn Send>>,
     results: u32,
     driver: Option<Waker>,
-    /// Whether a future has polled the device since the driver last went to rest.
+    /// Whether a future has waited since the driver last went to rest. The next is likely to come soon.
     attended: bool,
     /// Whether more than timers and heartbeats has happened since then.
     has_had_traffic: bool,
@@ -270,8 +270,8 @@ impl Waiter {
         }
         let is_alone = waiters.slots.len() == 1;
         let mut outcome = wait.attempt(machine, key);
+        machine.waiters().attended |= outcome.is_pending() && !spin_time.is_zero();
         if outcome.is_pending() && is_alone {
-            machine.waiters().attended |= !spin_time.is_zero();
             if machine.turn() {
                 self.idle_since = None;
             }

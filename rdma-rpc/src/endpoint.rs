@@ -127,8 +127,18 @@ impl Endpoint {
     #[inline]
     fn with_engine<R>(&self, action: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         let mut engine = self.engine.try_borrow_mut().map_err(|_| already_driven())?;
-        action(&mut engine).inspect_err(|error| engine.stop(&error.to_string(), false))
+        // Not `inspect_err`, which copies the whole result and stalls on the stores that made it.
+        match action(&mut engine) {
+            Ok(value) => Ok(value),
+            Err(error) => Err(stopped_by(error, &mut engine)),
+        }
     }
+}
+
+#[cold]
+fn stopped_by(error: Error, engine: &mut Engine) -> Error {
+    engine.stop(&error.to_string(), false);
+    error
 }
 
 #[cold]

@@ -55,6 +55,8 @@ struct Attachment {
 struct SharedReceives {
     /// By ticket: receives that were taken out of the ring on the way to a later one.
     overtaken: Vec<Option<Slot>>,
+    /// How many there are. Mostly none, and looking one up in a deep queue misses the caches.
+    overtaken_count: usize,
     tickets: Producer<Ticket>,
 }
 
@@ -152,6 +154,7 @@ impl Attachments {
         if let Some(queue) = &mut self.by_queue[id.queue()] {
             queue.shared = Some(SharedReceives {
                 overtaken: (0..depth).map(|_| None).collect(),
+                overtaken_count: 0,
                 tickets,
             });
         }
@@ -172,7 +175,10 @@ impl Attachments {
         }
         // Only with the named receive in the ring is the oldest one sure not to be retracted.
         let is_in_ring = match &queue.shared {
-            Some(shared) => shared.overtaken.get(id.sequence() as usize)?.is_none(),
+            Some(shared) => {
+                let entry = shared.overtaken.get(id.sequence() as usize)?;
+                shared.overtaken_count == 0 || entry.is_none()
+            }
             None => queue.slots.position(id.sequence()) == Some(0),
         };
         if !is_in_ring {
@@ -306,7 +312,9 @@ impl Attachment {
                 return None;
             };
             shared.overtaken[own as usize] = Some(slot);
+            shared.overtaken_count += 1;
         }
+        shared.overtaken_count -= 1;
         shared.tickets.push_if_room(ticket);
         shared.overtaken[ticket as usize].take()
     }

@@ -38,15 +38,13 @@ impl<'a, T: Transport> Batch<'a, T> {
     /// Adds a request. A refusal leaves the rest of the batch as it was.
     #[inline(always)]
     pub fn push(&mut self, work: Work<'a, T>) -> Result<(), Refused<Option<Memory>>> {
-        match &mut self.queue {
-            // SAFETY: inline bytes outlive the batch, which submits by the time it is dropped. If
-            // it is forgotten instead, the next use of the queue discards what it staged.
-            Some(queue) => unsafe { queue.stage(work) },
-            None => Err(Refused {
-                error: SendQueue::missing(),
-                returned: work.memory,
-            }),
-        }
+        let Some(queue) = &mut self.queue else {
+            return Err(SendQueue::refuse_as_missing(work));
+        };
+        let (plan, inline, memory, destination) = work.into_parts();
+        // SAFETY: inline bytes outlive the batch, which submits by the time it is dropped. If it is
+        // forgotten instead, the next use of the queue discards what it staged.
+        unsafe { queue.stage(plan, inline, memory, destination) }
     }
 
     /// Posts the requests. If the device stops midway, those before that point complete as usual

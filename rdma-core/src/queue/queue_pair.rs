@@ -111,9 +111,14 @@ impl<T: Transport> QueuePair<T> {
     #[inline(always)]
     #[doc(alias = "ibv_post_send")]
     pub fn post(&mut self, work: Work<'_, T>) -> Result<(), Refused<Option<Memory>>> {
-        let mut batch = self.batch();
-        batch.push(work)?;
-        batch.submit().map_err(
+        let Some(sends) = &mut self.sends else {
+            return Err(SendQueue::refuse_as_missing(work));
+        };
+        // Taken apart before any call, or the compiler keeps it in memory and forgets what it is.
+        let (plan, inline, memory, destination) = work.into_parts();
+        // SAFETY: the inline bytes outlive this call, which submits them.
+        unsafe { sends.settled().stage(plan, inline, memory, destination) }?;
+        sends.submit().map_err(
             |Refused {
                  error,
                  mut returned,

@@ -18,11 +18,11 @@ use crate::{AddressHandle, Buffer, Memory, Operation, RemoteRegion, Result};
 #[must_use = "work does nothing until it is posted"]
 #[doc(alias = "ibv_send_wr")]
 pub struct Work<'a, T: Transport = Rc> {
-    pub(super) memory: Option<Memory>,
+    memory: Option<Memory>,
     /// Used if there is no `memory`.
-    pub(super) inline: &'a [u8],
-    pub(super) destination: Option<AddressHandle>,
-    pub(super) plan: Plan,
+    inline: &'a [u8],
+    destination: Option<AddressHandle>,
+    plan: Plan,
     transport: PhantomData<T>,
 }
 
@@ -78,6 +78,11 @@ impl<'a, T: Transport> Work<'a, T> {
     #[inline]
     pub fn signaled(self) -> Self {
         self.with_flag(sys::IBV_SEND_SIGNALED)
+    }
+
+    #[inline(always)]
+    pub(super) fn into_parts(self) -> (Plan, &'a [u8], Option<Memory>, Option<AddressHandle>) {
+        (self.plan, self.inline, self.memory, self.destination)
     }
 
     #[inline]

@@ -71,8 +71,15 @@ impl Engine {
             statistics.messages_received += 1;
             statistics.requests_received += requests;
         });
+        let mut protocol = channel.session.protocol.borrow_mut();
+        // Replies alone leave nothing to do but to wake their futures.
+        if protocol.is_at_rest(channel.due) {
+            return self.resources.woken.extend(protocol.woken.drain(..));
+        }
+        let is_full = protocol.has_full_batch();
+        drop(protocol);
         channel.session.mark_busy();
-        if channel.session.protocol.borrow().has_full_batch() {
+        if is_full {
             self.flush(key);
         }
     }

@@ -57,7 +57,7 @@ impl Store {
         spare.ok().flatten().unwrap_or_else(Self::allocate)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn recycle(mut self: Box<Self>) {
         if self.outside.is_some() {
             self.drop_outside();

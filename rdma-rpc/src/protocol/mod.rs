@@ -304,6 +304,14 @@ impl Protocol {
         self.exposing.has_waiting() || self.transferring.has_waiting()
     }
 
+    /// Whether it has nothing to send or to do before the owner's timer is `due`.
+    #[inline]
+    pub(crate) fn is_at_rest(&self, due: Option<Instant>) -> bool {
+        let is_watched = |deadline| due.is_some_and(|due| due <= deadline);
+        !(self.has_news() || self.has_chores() || self.has_transfers())
+            && self.next_deadline.is_none_or(is_watched)
+    }
+
     /// When [`expire`](Self::expire) is next due.
     #[inline]
     pub(crate) fn next_deadline(&self) -> Option<Instant> {

@@ -92,6 +92,15 @@ impl SendQueue {
         invalid!("the queue pair's reset failed; reset it again or drop it")
     }
 
+    #[inline(always)]
+    pub(super) fn refuse_as_missing<T: Transport>(work: Work<'_, T>) -> Refused<Option<Memory>> {
+        let (_, _, returned, _) = work.into_parts();
+        Refused {
+            error: Self::missing(),
+            returned,
+        }
+    }
+
     /// Every use starts here, because a forgotten [`Batch`](super::Batch) may have left requests
     /// whose inline bytes are gone.
     #[inline]
@@ -120,30 +129,33 @@ impl SendQueue {
         self.slots.ring.room()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_room(&self) -> Result<()> {
+        if self.closed.is_none() && self.room() > 0 {
+            return Ok(());
+        }
+        Err(self.no_room())
+    }
+
+    #[cold]
+    fn no_room(&self) -> Error {
         match self.closed {
-            Some(Closed::NotConnected) => Err(invalid!("the queue pair is not connected yet")),
-            Some(Closed::Failed) => Err(Status::Flushed.into()),
-            None if self.room() == 0 => Err(Error::QueueFull),
-            None => Ok(()),
+            Some(Closed::NotConnected) => invalid!("the queue pair is not connected yet"),
+            Some(Closed::Failed) => Status::Flushed.into(),
+            None => Error::QueueFull,
         }
     }
 
     /// # Safety
     /// Inline bytes must stay valid until `submit` or `settled`.
     #[inline(always)]
-    pub(super) unsafe fn stage<T: Transport>(
+    pub(super) unsafe fn stage(
         &mut self,
-        work: Work<'_, T>,
+        plan: Plan,
+        inline: &[u8],
+        memory: Option<Memory>,
+        destination: Option<AddressHandle>,
     ) -> Result<(), Refused<Option<Memory>>> {
-        let Work {
-            memory,
-            inline,
-            destination,
-            plan,
-            ..
-        } = work;
         // Apart, so that the compiler sees that this slot owns nothing.
         if memory.is_none() && destination.is_none() {
             std::mem::forget((memory, destination));
