@@ -18,9 +18,9 @@ const RESET: &str = "tc qdisc del dev eth0 root 2>/dev/null; \
     echo 1 >/proc/sys/net/ipv6/conf/eth0/keep_addr_on_down && \
     ip link set eth0 mtu 9000 up && ip address replace 10.77.0.$GUEST/24 dev eth0";
 
-/// If rdma_cm sends while the link is down, rxe fails the kernel's queue pair 1 for good.
-const REVIVE_DEVICE: &str = "if rdma resource show qp | grep -q 'GSI state ERR'; then \
-    rdma link delete rxe0 && rdma link add rxe0 type rxe netdev eth0; fi";
+/// If rdma_cm sends while the link is down, rxe fails the kernel's queue pair 1 for good. Linux 6.1
+/// does not even show that.
+const REVIVE_DEVICE: &str = "rdma link delete rxe0 && rdma link add rxe0 type rxe netdev eth0";
 
 /// Undoes what an earlier test did to this guest's device, which must not be open.
 pub fn revive_device() {
