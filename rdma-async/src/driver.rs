@@ -27,6 +27,11 @@ pub(crate) trait Reactor: Send + Sync {
 
     fn poll_deadline(&mut self, context: &mut Context<'_>, deadline: Instant) -> Poll<()>;
 
+    /// Has the task polled again after the others that are ready.
+    fn give_way(&self, context: &mut Context<'_>) {
+        context.waker().wake_by_ref();
+    }
+
     fn poll_either(
         &mut self,
         context: &mut Context<'_>,
@@ -91,7 +96,7 @@ async fn run<F: Future>(
                 return Poll::Ready(Ok(output));
             }
             if spent >= BUDGET {
-                context.waker().wake_by_ref();
+                reactor.give_way(context);
                 return Poll::Pending;
             }
             let turn = pacer.turn(&target, context.waker())?;

@@ -47,16 +47,21 @@ pub(crate) trait Wait<M> {
     fn abandon(&mut self, _machine: &mut M, _me: WaiterKey) {}
 }
 
+/// Has a spinning task polled again after everything else that is ready.
+pub(crate) type GiveWay = fn(&mut Context<'_>);
+
 pub(crate) struct Shared<M> {
     machine: Mutex<M>,
     pub(crate) spin: Spin,
+    give_way: GiveWay,
 }
 
 impl<M: Machine> Shared<M> {
-    pub(crate) fn new(machine: M, spin: Spin) -> Self {
+    pub(crate) fn new(machine: M, spin: Spin, give_way: GiveWay) -> Self {
         Self {
             machine: Mutex::new(machine),
             spin,
+            give_way,
         }
     }
 
@@ -227,11 +232,14 @@ impl Waiter {
             match shared.with(|machine| self.step(machine, wait, turn, waker, shared.spin.time())) {
                 Step::Done(output) => return Poll::Ready(output),
                 Step::Spin => shared.spin.pause(),
-                Step::Yield => break,
+                Step::Yield => {
+                    context.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
                 Step::Parked => return Poll::Pending,
             }
         }
-        context.waker().wake_by_ref();
+        (shared.give_way)(context);
         Poll::Pending
     }
 

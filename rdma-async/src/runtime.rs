@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use crate::driver::Reactor;
+use crate::handoff::GiveWay;
 use crate::{Error, Result};
 
 /// Where a [`Node`](crate::Node) runs its background work.
@@ -49,6 +50,15 @@ impl Runtime {
             Self::AsyncIo => drop(spawn_thread(|| ::async_io::block_on(task))?),
         }
         Ok(())
+    }
+
+    pub(crate) fn give_way(&self) -> GiveWay {
+        match self {
+            #[cfg(feature = "tokio")]
+            Self::Tokio(_) => crate::tokio::give_way,
+            #[cfg(feature = "async-io")]
+            Self::AsyncIo => |context| context.waker().wake_by_ref(),
+        }
     }
 
     pub(crate) fn watch(&self, source: impl AsFd) -> Result<Sleeper> {

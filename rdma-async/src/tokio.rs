@@ -2,12 +2,13 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
 use ::tokio::io::Interest;
 use ::tokio::io::unix::AsyncFd;
+use ::tokio::task::yield_now;
 use ::tokio::time::{Sleep, sleep_until};
 use rdma_core::drive::Drive;
 use rdma_core::{Error, Result};
@@ -30,6 +31,11 @@ pub async fn run_until<F: Future>(target: impl Drive, future: F) -> Result<F::Ou
 /// Outside a tokio runtime, as tokio's own types do.
 pub async fn drive(target: impl Drive) -> Error {
     driver::drive::<Tokio>(target).await
+}
+
+/// A task that woke itself would run dozens of times before the future of `block_on`, or any I/O.
+pub(crate) fn give_way(context: &mut Context<'_>) {
+    let _is_deferred = pin!(yield_now()).poll(context);
 }
 
 pub(crate) struct Tokio {
@@ -56,6 +62,10 @@ impl Reactor for Tokio {
         self.descriptor
             .poll_read_ready(context)
             .map_ok(|mut guard| guard.clear_ready())
+    }
+
+    fn give_way(&self, context: &mut Context<'_>) {
+        give_way(context);
     }
 
     fn poll_deadline(&mut self, context: &mut Context<'_>, deadline: Instant) -> Poll<()> {

@@ -100,7 +100,10 @@ fn check(messages: u32, program: fn(&Shared<Engine>)) {
         let engine = Engine::default();
         let device = engine.device.clone();
         // A future spins for one poll and a half, whatever the real clock says.
-        let shared = Arc::new(Shared::new(engine, Spin::lasting(Duration::from_nanos(1))));
+        let spin = Spin::lasting(Duration::from_nanos(1));
+        let shared = Arc::new(Shared::new(engine, spin, |context| {
+            context.waker().wake_by_ref()
+        }));
         let driver = thread::spawn({
             let shared = shared.clone();
             move || drive(&shared, now)

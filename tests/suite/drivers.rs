@@ -1,16 +1,18 @@
 //! `rdma-async`: an RPC endpoint on each runtime.
 
 use std::cell::Cell;
-use std::os::fd::BorrowedFd;
+use std::io::PipeReader;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use rdma_kit::drive::{Drive, Spin};
 use rdma_kit::rpc::{CallError, Cause, Endpoint, Method, Session};
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::oneshot;
 use tokio::task::{LocalSet, spawn_blocking, spawn_local};
 
 use crate::rpc::{ECHO, HANG, client, poll_once, remote};
@@ -111,6 +113,45 @@ fn a_spawned_driver_serves_other_tasks_whether_it_sleeps_or_never_does() {
     pass_if_no_memory_leaked();
 }
 
+fn a_spinning_driver_keeps_no_woken_main_future_waiting() {
+    /// Its one piece of work is to tell when it did it.
+    struct Spinner {
+        turns: AtomicU32,
+        work: Mutex<Option<oneshot::Sender<u32>>>,
+        descriptor: PipeReader,
+    }
+    impl Drive for Spinner {
+        fn progress(&self) -> rdma_kit::Result<bool> {
+            let turn = self.turns.fetch_add(1, Ordering::Relaxed);
+            let work = self.work.lock().unwrap().take();
+            Ok(work.is_some_and(|work| work.send(turn).is_ok()))
+        }
+        fn arm(&self, _: &Waker) -> rdma_kit::Result<()> {
+            Ok(())
+        }
+        fn descriptor(&self) -> BorrowedFd<'_> {
+            self.descriptor.as_fd()
+        }
+        fn next_deadline(&self) -> Option<Instant> {
+            None
+        }
+        fn spin(&self) -> Spin {
+            Spin::lasting(Duration::MAX)
+        }
+    }
+    let ((work, done), (descriptor, _writer)) = (oneshot::channel(), std::io::pipe().unwrap());
+    let spinner = Arc::new(Spinner {
+        turns: 0.into(),
+        work: Some(work).into(),
+        descriptor,
+    });
+    let one_thread = Builder::new_current_thread().enable_all().build().unwrap();
+    one_thread.spawn(rdma_kit::tokio::drive(spinner.clone()));
+    let woken_in = one_thread.block_on(done).unwrap();
+    assert_eq!(spinner.turns.load(Ordering::Relaxed), woken_in + 1);
+    pass_if_no_memory_leaked();
+}
+
 fn a_handler_is_woken_from_another_thread() {
     const SLOW: Method = Method::new("slow");
     for runtime in runtimes() {
@@ -183,6 +224,7 @@ roles!(TESTS:
     no_wake_up_is_lost_on_either_tokio_scheduler,
     no_wake_up_is_lost_on_async_io,
     a_spawned_driver_serves_other_tasks_whether_it_sleeps_or_never_does,
+    a_spinning_driver_keeps_no_woken_main_future_waiting,
     a_handler_is_woken_from_another_thread,
     an_idle_endpoint_sleeps_instead_of_polling,
     a_sleeping_driver_still_hears_of_a_call_after_another_has_come_and_gone,

@@ -1,12 +1,15 @@
 //! Messages, flow control and closing.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
 use rdma_kit::Rights;
 use rdma_kit::net::{Connection, Error, Node};
+use tokio::sync::oneshot;
 
 use super::rig::*;
 use crate::support::{MIB, assert_mentions, pattern};
@@ -235,6 +238,26 @@ fn futures_that_spin_or_never_wait_let_other_tasks_run() {
     });
 }
 
+fn a_task_that_spins_keeps_no_woken_main_future_waiting() {
+    on_one_runtime(async || {
+        let node = Node::builder().spin_time(Duration::MAX).build().unwrap();
+        let (_client, server) = pair_on(&node, &node, &options()).await;
+        let (polls, (wake_main, woken)) = (Arc::new(AtomicU32::new(0)), oneshot::channel());
+        let counter = polls.clone();
+        tokio::spawn(async move {
+            wake_main.send(()).unwrap();
+            let mut receiving = pin!(server.receive());
+            poll_fn(|context| {
+                counter.fetch_add(1, Ordering::Relaxed);
+                receiving.as_mut().poll(context)
+            })
+            .await
+        });
+        woken.await.unwrap();
+        assert_eq!(polls.load(Ordering::Relaxed), 1);
+    });
+}
+
 fn raw_mode_sends_plain_messages_and_waits_for_a_slow_reader() {
     on_each_runtime(async || {
         let (client, server) =
@@ -284,5 +307,6 @@ roles!(TESTS:
     no_wake_up_is_lost_when_nodes_never_spin,
     tasks_on_several_threads_share_connections_and_each_gets_its_own_answers,
     futures_that_spin_or_never_wait_let_other_tasks_run,
+    a_task_that_spins_keeps_no_woken_main_future_waiting,
     raw_mode_sends_plain_messages_and_waits_for_a_slow_reader,
 );
