@@ -12,6 +12,7 @@ use crate::{Connection, Error, Failed, Operand, RemoteMemory, Result, handoff};
 
 /// One piece of a [paged write](Connection::write_pages).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Page {
     /// Its offset in the local memory.
     pub source: usize,

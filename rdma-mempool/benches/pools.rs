@@ -161,11 +161,7 @@ fn lease_expiry(criterion: &mut Criterion) {
         let mut leases = Leases::new(policy);
         let now = Instant::now();
         let mut grant = |leases: &mut Leases, duration| {
-            let terms = LeaseTerms {
-                peer: 0,
-                rights: Rights::WRITE,
-                duration,
-            };
+            let terms = LeaseTerms::new(0, Rights::WRITE, duration);
             leases
                 .grant_zeroed(&mut queue_pair, &allocator, 64, terms, now)
                 .unwrap();

@@ -211,11 +211,7 @@ impl Channel {
             .ok()
             .filter(|&length| self.lending.has_quota_for(length))
             .ok_or(Decline::Quota)?;
-        let terms = LeaseTerms {
-            peer: PEER,
-            rights: wish.rights,
-            duration: wish.duration,
-        };
+        let terms = LeaseTerms::new(PEER, wish.rights, wish.duration);
         let queue_pair = self.queue_pair.as_mut().ok_or(Decline::Memory)?;
         let leases = &mut self.lending.leases;
         let lease = leases

@@ -21,6 +21,7 @@ pub struct LeaseId(pub u64);
 
 /// Who gets a lease, for what, and for how long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct LeaseTerms {
     /// The grantor's own number for the peer. Never take it from the peer's message.
     pub peer: u64,
@@ -30,8 +31,20 @@ pub struct LeaseTerms {
     pub duration: Duration,
 }
 
+impl LeaseTerms {
+    /// Gives `peer` these `rights` for `duration`.
+    pub const fn new(peer: u64, rights: Rights, duration: Duration) -> Self {
+        Self {
+            peer,
+            rights,
+            duration,
+        }
+    }
+}
+
 /// What the peer is told. Send it on the granting queue pair, which orders it after the grant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Lease {
     /// Renews and releases it.
     pub id: LeaseId,
@@ -75,7 +88,7 @@ pub struct EndedLease {
 /// # other_end.connect(&there, &here)?;
 ///
 /// let (allocator, mut leases) = (Allocator::new(&domain)?, Leases::default());
-/// let terms = LeaseTerms { peer: 7, rights: Rights::WRITE, duration: Duration::from_secs(5) };
+/// let terms = LeaseTerms::new(7, Rights::WRITE, Duration::from_secs(5));
 /// let now = Instant::now();
 /// let lease = leases.grant_zeroed(&mut queue_pair, &allocator, 4096, terms, now)?;
 /// assert!(leases.expire(now + lease.duration).is_empty(), "the grace period");

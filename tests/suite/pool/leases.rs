@@ -15,11 +15,7 @@ use crate::support::{MIB, assert_mentions, domain};
 use crate::verbs::{Side, grant_settings, join, pair_with, require, with_windows};
 
 const SECOND: Duration = Duration::from_secs(1);
-const TERMS: LeaseTerms = LeaseTerms {
-    peer: 1,
-    rights: Rights::READ_WRITE,
-    duration: Duration::from_secs(10),
-};
+const TERMS: LeaseTerms = LeaseTerms::new(1, Rights::READ_WRITE, Duration::from_secs(10));
 
 struct Rig {
     leases: Leases,
@@ -157,10 +153,7 @@ fn quotas_and_the_ceiling_on_rights_refuse_before_anything_is_allocated() {
     policy.max_bytes_per_peer = 1000;
     policy.max_duration = Duration::MAX;
     in_each_way(policy, |rig| {
-        let terms = LeaseTerms {
-            rights: Rights::READ,
-            ..TERMS
-        };
+        let terms = LeaseTerms::new(TERMS.peer, Rights::READ, TERMS.duration);
         assert!(matches!(
             rig.lease(1, TERMS),
             Err(LeaseError::Rights { .. })
@@ -170,10 +163,7 @@ fn quotas_and_the_ceiling_on_rights_refuse_before_anything_is_allocated() {
             Err(LeaseError::Quota { .. })
         ));
         assert_eq!(rig.allocator.statistics().pinned, 0);
-        let endless = LeaseTerms {
-            duration: Duration::MAX,
-            ..terms
-        };
+        let endless = LeaseTerms::new(terms.peer, terms.rights, Duration::MAX);
         assert_mentions(rig.lease(1, endless).unwrap_err(), "outlast the clock");
 
         let first = rig.lease(600, terms).unwrap();
@@ -191,7 +181,8 @@ fn quotas_and_the_ceiling_on_rights_refuse_before_anything_is_allocated() {
             *b"mine"
         );
 
-        rig.lease(1000, LeaseTerms { peer: 2, ..terms }).unwrap();
+        rig.lease(1000, LeaseTerms::new(2, terms.rights, terms.duration))
+            .unwrap();
         rig.leases.release(1, first.id).unwrap();
         let last = rig.lease(1000, terms).unwrap();
         assert_eq!(rig.write(last, b"no"), Err(Status::RemoteAccess));
@@ -220,7 +211,7 @@ fn all_of_a_dead_peers_leases_are_reclaimed_and_no_others() {
             Side::new(&settings),
         );
         join(&mut doomed.0.queue_pair, &mut doomed.1.queue_pair);
-        let terms = LeaseTerms { peer: 2, ..TERMS };
+        let terms = LeaseTerms::new(2, TERMS.rights, TERMS.duration);
         for len in (1..=10).map(|pages| pages * 4096) {
             let queue_pair = &mut doomed.0.queue_pair;
             rig.leases
@@ -317,11 +308,7 @@ fn a_hundred_thousand_leases_need_no_thread_and_expire_apart() {
     let (threads_before, mut last) = (threads(), None);
     for index in 0..LEASES {
         let duration = Duration::from_micros(index.into());
-        let terms = LeaseTerms {
-            peer: (index % 100).into(),
-            duration,
-            ..TERMS
-        };
+        let terms = LeaseTerms::new((index % 100).into(), TERMS.rights, duration);
         let queue_pair = &mut rig.owner.queue_pair;
         last = Some(
             rig.leases
