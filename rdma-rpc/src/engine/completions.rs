@@ -74,7 +74,7 @@ impl Engine {
         let mut protocol = channel.session.protocol.borrow_mut();
         // Replies alone leave nothing to do but to wake their futures.
         if protocol.is_at_rest(channel.due) {
-            return self.resources.woken.extend(protocol.woken.drain(..));
+            return self.resources.woken.append(&mut protocol.woken);
         }
         let is_full = protocol.has_full_batch();
         drop(protocol);
