@@ -1,6 +1,7 @@
 //! Makes and revokes the grants that a caller's large payloads need.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use rdma_core::{Grant, Memory, QueuePair, Refused, RemoteRegion, Result, Revocation, Rights};
 
@@ -18,6 +19,8 @@ struct Granted {
     exposure: Exposure,
     loan: Option<Loan>,
     counted: Charge,
+    /// How long its call's cancel has gone unanswered.
+    ignored_for: Duration,
 }
 
 fn tag(exposure: Exposure) -> u64 {
@@ -57,6 +60,18 @@ impl Grants {
         }
     }
 
+    /// Lets `elapsed` pass, and gives the longest time that the peer has kept a cancelled call's grant.
+    pub(super) fn age_cancelled(&mut self, protocol: &mut Protocol, elapsed: Duration) -> Duration {
+        let mut longest = Duration::ZERO;
+        for granted in self.0.values_mut() {
+            if protocol.is_being_cancelled(granted.exposure.call) {
+                granted.ignored_for = granted.ignored_for.saturating_add(elapsed);
+                longest = longest.max(granted.ignored_for);
+            }
+        }
+        longest
+    }
+
     /// Gives `None` if the grant has to wait.
     fn grant(
         &mut self,
@@ -78,6 +93,7 @@ impl Grants {
                     exposure: wanted.exposure,
                     loan: wanted.loan.take(),
                     counted: bulk.count_grant(is_source.then_some(wanted.depth)),
+                    ignored_for: Duration::ZERO,
                 };
                 self.0.insert(tag(wanted.exposure), granted);
                 return Some(Ok(remote));

@@ -15,6 +15,10 @@ const TIMERS_PER_TURN: usize = 64;
 /// endpoint and its peers a few times a second, not a thousand.
 const MAX_HEADSTART: Duration = Duration::from_millis(50);
 
+/// Granted memory is shared with other sessions, so a live peer may not keep it for ever. The answer
+/// to a cancel may wait behind other calls, so it gets this many peer time-outs.
+const CANCEL_TIMEOUTS: u32 = 4;
+
 #[derive(Default)]
 pub(super) struct Timers {
     /// When the liveness check that was last set is made.
@@ -109,13 +113,22 @@ impl Engine {
         let pulse = connection.liveness.check(on_time);
         self.timers
             .set_check(key, &mut channel.due, connection, now);
-        match pulse {
-            Pulse::Alive => {}
-            Pulse::HeartbeatDue => channel.session.protocol.borrow_mut().fell_idle(),
-            Pulse::Dead => {
-                let silence = self.settings.hello.peer_timeout;
-                self.doom(key, format!("the peer was silent for {silence:?}"));
-            }
+        // Counted by checks as silence is, so that our own stall is not held against the peer.
+        let period = (connection.liveness.next_check()).saturating_duration_since(on_time);
+        let mut protocol = channel.session.protocol.borrow_mut();
+        let ignored_for = connection.grants.age_cancelled(&mut protocol, period);
+        if pulse == Pulse::HeartbeatDue {
+            protocol.fell_idle();
+        }
+        drop(protocol);
+        let timeout = self.settings.hello.peer_timeout;
+        if pulse == Pulse::Dead {
+            self.doom(key, format!("the peer was silent for {timeout:?}"));
+        } else if ignored_for > timeout.saturating_mul(CANCEL_TIMEOUTS) {
+            self.doom(
+                key,
+                format!("the peer ignored a cancel for {ignored_for:?}"),
+            );
         }
     }
 }

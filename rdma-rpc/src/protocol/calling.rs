@@ -234,6 +234,12 @@ impl Protocol {
         self.ledger.settle(call, &mut self.woken);
     }
 
+    /// Whether the server has yet to end a call that we have given up.
+    pub(crate) fn is_being_cancelled(&mut self, call: CallId) -> bool {
+        let stage = self.ledger.entry(call).stage;
+        matches!(stage, Stage::InSlot(slot) if self.slots.held(slot).cancelled)
+    }
+
     pub(super) fn expire_calls(&mut self, now: Instant) {
         for call in 0..self.ledger.len() {
             let entry = self.ledger.entry(call);

@@ -1,13 +1,15 @@
-//! A client that breaks the protocol loses its own session, and nothing else.
+//! A peer that breaks the protocol loses its own session, and nothing else.
 
+use std::cell::RefCell;
 use std::future::poll_fn;
+use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use rdma_kit::{Dialer, Error, Link, LinkState, QueuePair, Work};
+use rdma_kit::{Dialer, Error, Link, LinkState, Listener, Operation, QueuePair, Work};
 
-use super::{Local, client, run_until, server};
-use crate::support::{PATIENCE, assert_mentions};
+use super::{ECHO, Local, client, poll_once, run_until, server};
+use crate::support::{LOOPBACK, PATIENCE, assert_mentions, pattern};
 use crate::verbs::Side;
 
 /// Messages of 4,096 bytes, 16 credits, 128 calls, no time-out and 1 GiB.
@@ -72,7 +74,7 @@ fn each_kind_of_lie_ends_only_the_liars_session() {
     for lie in lies {
         let mut side = Side::new(&QueuePair::builder());
         (0..16).for_each(|_| side.expect_message(4096));
-        let link = std::cell::RefCell::new(dial(&local, &mut side, HELLO).unwrap());
+        let link = RefCell::new(dial(&local, &mut side, HELLO).unwrap());
         side.queue_pair
             .post(Work::send(side.holding(&lie)))
             .unwrap();
@@ -86,7 +88,7 @@ fn each_kind_of_lie_ends_only_the_liars_session() {
 fn a_client_that_stops_reading_loses_its_session_and_holds_no_memory() {
     let local = Local::new(server().peer_timeout(Duration::MAX), client());
     let mut side = Side::new(&QueuePair::builder());
-    let link = std::cell::RefCell::new(dial(&local, &mut side, HELLO).unwrap());
+    let link = RefCell::new(dial(&local, &mut side, HELLO).unwrap());
     let pinned = rdma_kit::registered_bytes();
     // It posts no receive for the reply.
     let request = [&b"\0\0\x01\0\0\0\x08\0"[..], &ECHO_ID.to_le_bytes()].concat();
@@ -116,9 +118,71 @@ fn a_flood_of_connections_is_refused_at_the_limit_and_pins_no_more() {
     local.assert_echoes();
 }
 
+/// Accepts one session, and answers each message with nothing but its credit.
+struct DeafServer {
+    listener: Listener,
+    side: Side,
+    link: Option<Link>,
+}
+
+impl DeafServer {
+    fn new() -> Self {
+        let mut side = Side::new(&QueuePair::builder());
+        (0..16).for_each(|_| side.expect_message(4096));
+        Self {
+            listener: Listener::bind(LOOPBACK).unwrap(),
+            side,
+            link: None,
+        }
+    }
+
+    fn serve_until<F: Future + Unpin>(&mut self, local: &Local, mut future: F) -> F::Output {
+        local.run(poll_fn(|_| {
+            let Side {
+                queue_pair,
+                completions,
+                ..
+            } = &mut self.side;
+            if let Some(incoming) = self.listener.try_accept().unwrap() {
+                self.link = Some(incoming.accept(queue_pair, HELLO).unwrap());
+            }
+            for completion in completions.poll().unwrap() {
+                if completion.operation == Operation::Receive && completion.result.is_ok() {
+                    let buffer = completion.memory.unwrap().into_buffer().unwrap();
+                    // Both fail once the session has ended.
+                    let _ = queue_pair.receive(buffer, 0);
+                    let _ = queue_pair.post(Work::send_inline(b"\x01\0"));
+                }
+            }
+            poll_once(&mut future)
+        }))
+    }
+}
+
+fn a_live_server_that_ignores_a_cancel_loses_its_session_and_the_memory_that_others_wait_for() {
+    const LENGTH: usize = 3 << 18;
+    let caller = client().peer_timeout(Duration::from_secs(2));
+    let local = Local::new(server(), caller.bulk_memory(1 << 20));
+    let mut deaf = DeafServer::new();
+    let connect = local.client.connect(deaf.listener.local_address());
+    let session = deaf.serve_until(&local, pin!(connect)).unwrap();
+    let mut small = session.call(ECHO, "never answered");
+    assert!(poll_once(&mut small).is_pending());
+
+    let mut hoarding = session.call(ECHO, pattern(1, LENGTH));
+    assert!(poll_once(&mut hoarding).is_pending());
+    local.client.progress().unwrap();
+    drop(hoarding);
+
+    let echo = deaf.serve_until(&local, local.session.call(ECHO, pattern(2, LENGTH)));
+    assert!(echo.unwrap()[..] == pattern(2, LENGTH));
+    assert_mentions(local.run(small).unwrap_err(), "ignored a cancel");
+}
+
 roles!(TESTS:
     a_client_that_stops_reading_loses_its_session_and_holds_no_memory,
     a_flood_of_connections_is_refused_at_the_limit_and_pins_no_more,
     a_hello_of_another_protocol_or_version_is_turned_away_with_the_reason,
+    a_live_server_that_ignores_a_cancel_loses_its_session_and_the_memory_that_others_wait_for,
     each_kind_of_lie_ends_only_the_liars_session,
 );
