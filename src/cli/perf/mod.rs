@@ -168,13 +168,19 @@ fn print_row(out: &mut impl Write, title: &str, Row { plan, figures }: &Row) -> 
         title.to_owned(),
         plan.size.to_string(),
         plan.depth.to_string(),
-        format!("{:.0}", figures.operations_per_second),
+        format_rate(figures.operations_per_second),
         format!("{}/s", HumanBytes(figures.bytes_per_second as u64)),
         format!("{:.2}", figures.p50_microseconds),
         format!("{:.2}", figures.p99_microseconds),
         format!("{:.2}", figures.p999_microseconds),
     ];
     print_cells(out, cells.each_ref().map(String::as_str))
+}
+
+/// A large transfer may take seconds, and its rate must not round to 0.
+fn format_rate(per_second: f64) -> String {
+    let decimals = if per_second < 100.0 { 2 } else { 0 };
+    format!("{per_second:.decimals$}")
 }
 
 fn print_cells(
@@ -185,4 +191,15 @@ fn print_cells(
         out,
         "{title:15} {size:>8} {depth:>5} {rate:>10} {bandwidth:>12} {p50:>8} {p99:>8} {p999:>8}"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::format_rate;
+
+    #[test]
+    fn only_a_low_rate_keeps_its_fraction() {
+        assert_eq!(format_rate(0.499), "0.50");
+        assert_eq!(format_rate(1_234_567.8), "1234568");
+    }
 }
