@@ -137,7 +137,9 @@ fn work_that_begins_while_a_connection_fails_learns_the_cause() {
     on_one_runtime(async || {
         for seed in 0..20 {
             let node = with_profile(&format!("reorder={seed}"), || Node::new().unwrap());
-            let (client, _server) = pair_on(&node, &Node::new().unwrap(), &options()).await;
+            // The run's own profile may be of another link layer.
+            let peer = with_profile("default", || Node::new().unwrap());
+            let (client, _server) = pair_on(&node, &peer, &options()).await;
             let lease = client.request_memory(8, Rights::READ).await.unwrap();
             let forbidden = RemoteMemory::from(lease.region());
             let byte = || holding(&client, b"x");
