@@ -13,6 +13,7 @@ mod raw;
 mod rpc;
 mod storage;
 mod streams;
+mod transfer;
 mod verbs;
 
 use anyhow::{Result, bail};
@@ -76,6 +77,7 @@ fn main() -> Result<()> {
         (name, _) if name.starts_with("everyday-") => return everyday::run(name, role, time),
         (name, _) if name.starts_with("storage-") => return storage::run(name, role, time),
         (name, _) if name.starts_with("stream-") => return streams::run(name, role, time),
+        (name, _) if name.starts_with("transfer-") => return transfer::run(name, role, time),
         (name, _) if name.starts_with("net-") => return net::run(name, role, time),
         (name, Role::Alone) if name.starts_with("count-") => return counting::run(name),
         _ => bail!("there is no workload {workload} with this role"),

@@ -1,16 +1,18 @@
 //! A long run of mixed traffic under cancels, kills and device faults. `cargo xtask soak` starts it.
 //!
 //! It runs in rounds. Each opens sessions and connections to every server, loads them while
-//! servers are killed and faults are injected, closes them, and then takes stock. Every process has
-//! the usual limit of locked memory.
+//! servers are killed and faults are injected, closes them, and then takes stock. Transfers follow, in
+//! processes of their own. Every process has the usual limit of locked memory.
 
 mod calls;
 mod chains;
 mod chaos;
 mod connections;
+mod fences;
 #[path = "../../tests/suite/support/locked_memory.rs"]
 mod locked_memory;
 mod server;
+mod transfers;
 mod usage;
 
 use std::cell::Cell;
@@ -42,6 +44,15 @@ struct Arguments {
     /// Be a server, on these two ports
     #[arg(long, num_args = 2)]
     serve: Option<Vec<u16>>,
+    /// Go on with the transfers until this many have been cancelled
+    #[arg(long, default_value_t = 1)]
+    cancels: u64,
+    /// Run the transfers alone
+    #[arg(long)]
+    only_transfers: bool,
+    /// Be their worker, on this address
+    #[arg(long)]
+    work: Option<String>,
     /// What `cargo bench` passes
     #[arg(long, hide = true)]
     bench: bool,
@@ -105,14 +116,34 @@ async fn main() -> Result<()> {
     let arguments = Arguments::parse();
     locked_memory::limit_locked_memory(LOCKED_MEMORY_LIMIT);
     usage::return_large_blocks();
+    if let Some(address) = &arguments.work {
+        return fences::work(address).await;
+    }
     match (arguments.serve.as_deref(), arguments.seconds) {
+        (_, Some(seconds)) if arguments.only_transfers => {
+            fences::check(
+                Duration::from_secs(seconds) / 3,
+                arguments.cancels,
+                arguments.seed,
+            )
+            .await
+        }
         (Some(&[calls, connections]), _) => server::serve(calls, connections).await,
         (_, Some(seconds)) => {
             let endpoint = calls::serving(Endpoint::builder()).build()?;
             let links: Links = Links::default();
             let endpoint: &Endpoint = links.endpoint.get_or_init(|| endpoint);
             let soaking = soak(&links, Duration::from_secs(seconds), arguments.seed);
-            rdma_kit::tokio::run_until(endpoint, soaking).await?
+            rdma_kit::tokio::run_until(endpoint, soaking).await??;
+            let mut transfers = tokio::process::Command::new(std::env::current_exe()?);
+            transfers
+                .args(std::env::args().skip(1))
+                .arg("--only-transfers");
+            ensure!(
+                transfers.kill_on_drop(true).status().await?.success(),
+                "the transfers failed"
+            );
+            Ok(())
         }
         _ => {
             println!("run `cargo xtask soak`");

@@ -8,10 +8,15 @@ use std::task::{Context, Poll};
 use rdma_core::{Device, ProtectionDomain, TransportKind};
 use rdma_mempool::Allocator;
 
-use crate::engine::{Channel, ChannelKey, Engine, Greeting, Outgoing, Role, Sending, Wakeups};
+use crate::engine::{
+    Channel, ChannelKey, Engine, Greeting, Link, Outgoing, Role, Sending, Wakeups,
+};
 use crate::handoff::{self, Shared, Wait, WaiterKey};
 use crate::node::HOLDER;
 use crate::{Message, Node, Options, Result};
+
+/// A lane needs a few small buffers, for heartbeats and probes.
+const LANE_BUDGET: usize = 8 << 10;
 
 /// One end of a reliable connection. Clones share it, and any number of tasks may use it at once.
 ///
@@ -46,9 +51,12 @@ impl ChannelHandle {
     ) -> Result<Self> {
         let shared: Allocator = node.allocator_on(device)?;
         let allocator = if options.has_own_domain {
-            let domain = ProtectionDomain::new(device)?;
+            let (domain, budget): (ProtectionDomain, usize) = match &options.lane {
+                Some(lane) => (lane.domain.clone(), LANE_BUDGET),
+                None => (ProtectionDomain::new(device)?, shared.budget()),
+            };
             Allocator::builder(&domain)
-                .budget(shared.budget())
+                .budget(budget)
                 .build()?
                 .held_by(HOLDER)
         } else {
@@ -209,6 +217,13 @@ impl Connection {
 
     pub(crate) fn greeting(&self) -> &Greeting {
         &self.0.peer
+    }
+
+    pub(crate) fn into_link(self) -> Link {
+        Link {
+            key: self.key(),
+            _handle: Box::new(self),
+        }
     }
 
     pub(crate) fn id(&self) -> ConnectionId {

@@ -50,7 +50,7 @@ impl Node {
     pub(crate) async fn dial(&self, target: Target, options: &Options) -> Result<Connection> {
         let mut detour: Option<Detour> = None;
         loop {
-            let (home, freedom) = self.start();
+            let (home, freedom) = self.start_with(options);
             let device = detour.as_ref().map_or(home, |to| &to.device);
             let handle = ChannelHandle::new(self, device, options, Role::Dialer)?;
             let dial = Dial {

@@ -34,6 +34,12 @@ pub enum Error {
     /// The peer would not lend memory.
     #[error("the peer declined to lend memory: {0}")]
     Declined(&'static str),
+    /// One side has cancelled the transfer. The peers go on.
+    #[error("the transfer was cancelled")]
+    Cancelled,
+    /// No rail could carry the transfer. The peers go on.
+    #[error("the transfer has failed: {0}")]
+    TransferFailed(Arc<str>),
     /// Ranks of a mesh did not come in time.
     #[error("ranks {} did not arrive at the {place} in time", first_few(ranks))]
     MissingRanks {
@@ -102,6 +108,7 @@ impl From<Error> for io::Error {
             Error::Disconnected(_) | Error::Rank { .. } => ErrorKind::ConnectionReset,
             Error::TooLarge { .. } => ErrorKind::InvalidInput,
             Error::LeaseExpired | Error::MissingRanks { .. } => ErrorKind::TimedOut,
+            Error::Cancelled | Error::TransferFailed(_) => ErrorKind::ConnectionAborted,
             Error::Declined(_) => ErrorKind::PermissionDenied,
         };
         Self::new(kind, error)

@@ -3,7 +3,8 @@
 //! A [`Listener`] accepts [`Connection`]s, which carry messages of any size, reads, writes and
 //! atomics on [`RemoteMemory`], and paged writes. A [`Stream`] is a connection as bytes, [`Stripes`]
 //! spreads a write over several, and a [`Mesh`] connects the ranks of a job. Connections of one
-//! [`Node`] share a device, completion queues and an allocator.
+//! [`Node`] share a device, completion queues and an allocator. A [`Peer`] moves pages between
+//! [`SharedPool`]s, over several devices, in [`Transfer`]s that can be cancelled.
 //!
 //! Every future can be dropped at any point. The features `tokio` and `async-io` choose the
 //! runtimes, and without either the crate is empty.
@@ -55,6 +56,7 @@ mod events;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod handoff;
+mod itinerary;
 mod join;
 mod listener;
 mod mesh;
@@ -64,6 +66,9 @@ mod offer;
 mod operand;
 mod options;
 mod page;
+mod peer;
+mod pool;
+mod pool_memory;
 mod remote;
 mod runtime;
 mod stream;
@@ -84,6 +89,7 @@ const RESULTS_PER_YIELD: u32 = 128;
 
 pub use connection::Connection;
 pub use dial::Unconnected;
+pub use engine::Rail;
 pub use error::{Error, Failed, Result};
 pub use events::Events;
 pub use listener::Listener;
@@ -94,6 +100,9 @@ pub use offer::Offer;
 pub use operand::Operand;
 pub use options::Options;
 pub use page::Page;
+pub use peer::{PageList, Peer, PeerListener, RemotePool, Transfer, TransferOptions};
+pub use pool::{SharedPool, SharedPoolBuilder};
+pub use pool_memory::{PoolSlice, PoolSliceMut};
 pub use rdma_core::accept::{Applicant, Refusal};
 pub use remote::RemoteMemory;
 pub use runtime::Runtime;
@@ -105,8 +114,9 @@ pub use stripes::Stripes;
 pub mod prelude {
     pub use crate::{
         Applicant, Connection, Error, Events, Failed, Listener, Mesh, Message, Node, NodeBuilder,
-        Offer, Operand, Options, Page, Refusal, RemoteMemory, Rendezvous, Result, Runtime, Stream,
-        Stripes, Unconnected,
+        Offer, Operand, Options, Page, PageList, Peer, PeerListener, PoolSlice, PoolSliceMut, Rail,
+        Refusal, RemoteMemory, RemotePool, Rendezvous, Result, Runtime, SharedPool,
+        SharedPoolBuilder, Stream, Stripes, Transfer, TransferOptions, Unconnected,
     };
 }
 

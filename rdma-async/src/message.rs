@@ -1,11 +1,12 @@
 //! What a connection receives.
 
+use std::num::NonZeroU64;
 use std::ops::Deref;
 
 use crate::wire::Notice;
 
-/// A message from the peer, or the notice of its write with an immediate. It derefs to its bytes,
-/// of which a notice has none.
+/// A message from the peer, or the notice of its write or transfer. It derefs to its bytes, of which
+/// the notice of a write has none.
 ///
 /// It is ordinary memory, so keeping it holds up nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +14,7 @@ pub struct Message {
     pub(crate) bytes: Vec<u8>,
     immediate: Option<u32>,
     pub(crate) notice: Option<Notice>,
+    transfer: Option<NonZeroU64>,
 }
 
 impl Message {
@@ -21,9 +23,14 @@ impl Message {
         self.immediate
     }
 
-    /// For a notice, how many bytes the peer has written. All of them have landed.
+    /// For a notice, how many bytes the peer has moved. All of them have landed.
     pub fn written(&self) -> Option<u64> {
         self.notice.map(|notice| notice.bytes)
+    }
+
+    /// For the notice of a transfer, its [identity](crate::Transfer::id).
+    pub fn transfer(&self) -> Option<u64> {
+        self.transfer.map(NonZeroU64::get)
     }
 
     /// Its bytes, with no copy.
@@ -37,6 +44,7 @@ impl Message {
             bytes,
             immediate,
             notice: None,
+            transfer: None,
         }
     }
 
@@ -45,6 +53,15 @@ impl Message {
             bytes: Vec::new(),
             immediate: Some(notice.immediate),
             notice: Some(notice),
+            transfer: None,
+        }
+    }
+
+    pub(crate) fn of_transfer(id: u64, moved: u64, bytes: Vec<u8>) -> Self {
+        Self {
+            notice: Some(Notice::lone(0, moved)),
+            transfer: NonZeroU64::new(id),
+            ..Self::sent(bytes, None)
         }
     }
 }

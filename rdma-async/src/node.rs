@@ -1,17 +1,18 @@
 //! What connections share.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rdma_core::conn::Freedom;
 use rdma_core::drive::Spin;
-use rdma_core::{Device, ProtectionDomain};
+use rdma_core::{Device, NoDevice, ProtectionDomain};
 use rdma_mempool::Allocator;
 
 use crate::engine::{Driver, Engine};
 use crate::handoff::Shared;
-use crate::{Result, Runtime};
+use crate::wire::MAX_RAILS;
+use crate::{Error, Options, Result, Runtime};
 
 /// What an error at the locked-memory limit calls the allocators that are made here.
 pub(crate) const HOLDER: &str = "`net` nodes";
@@ -34,6 +35,8 @@ struct Inner {
     usual: OnceLock<Allocator>,
     /// The one that the program has taken.
     pinned: OnceLock<Allocator>,
+    /// Empty, unless it was given some.
+    rails: Mutex<Vec<Device>>,
     runtime: Runtime,
 }
 
@@ -51,6 +54,7 @@ enum Place {
     Default,
     Device(Device),
     Allocator(Allocator),
+    Rails(Vec<Device>),
 }
 
 impl Node {
@@ -112,6 +116,50 @@ impl Node {
         }
     }
 
+    pub(crate) fn start_with<'a>(&'a self, options: &'a Options) -> (&'a Device, Freedom) {
+        (options.start.as_ref())
+            .map_or_else(|| self.start(), |(device, freedom)| (device, *freedom))
+    }
+
+    /// How many devices its peers are spread over.
+    pub(crate) fn rail_count(&self) -> usize {
+        self.shared().origin.lock(&self.0.rails).len().max(1)
+    }
+
+    /// Like [`start`](Self::start), for one of those. A device that has failed is opened again.
+    pub(crate) fn rail(&self, number: usize) -> Result<(Device, Freedom)> {
+        let mut rails = self.shared().origin.lock(&self.0.rails);
+        let count: usize = rails.len().max(1);
+        let Some(device) = rails.get_mut(number % count) else {
+            return Ok((self.start().0.clone(), self.start().1));
+        };
+        if device.has_failed() {
+            *device = Device::open(&device.selector())?;
+        }
+        match crate::engine::is_up(device) {
+            true => Ok((device.clone(), Freedom::Tcp)),
+            false => Err(rdma_core::Error::from(NoDevice::NoActivePort(format!(
+                "{device} is down"
+            )))
+            .into()),
+        }
+    }
+
+    /// The devices on which its pools are registered at once.
+    pub(crate) fn working_devices(&self) -> Vec<Device> {
+        let count: usize = self.shared().origin.lock(&self.0.rails).len();
+        match count {
+            0 => vec![self.device().clone()],
+            count => {
+                Vec::from_iter((0..count).filter_map(|number| Some(self.rail(number).ok()?.0)))
+            }
+        }
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn allocator_on(&self, device: &Device) -> Result<Allocator> {
         (self.shared()).with(|engine| engine.allocator_on(device, new_allocator))
     }
@@ -142,6 +190,13 @@ impl NodeBuilder {
         self
     }
 
+    /// Spreads the transfers of its [peers](crate::Peer) over 1 to 16 `devices`, in place of
+    /// [`device`](Self::device). It goes on when one of them fails. Plain connections use the first.
+    pub fn rails(mut self, devices: impl IntoIterator<Item = Device>) -> Self {
+        self.place = Place::Rails(devices.into_iter().collect());
+        self
+    }
+
     /// Where its background work runs. By default that is the tokio runtime in which it is built,
     /// and outside any, async-io.
     pub fn runtime(mut self, runtime: Runtime) -> Self {
@@ -163,7 +218,18 @@ impl NodeBuilder {
     /// There is no usable device or no runtime, or the process has no descriptor or thread left.
     pub fn build(self) -> Result<Node> {
         let runtime = self.runtime.map_or_else(Runtime::current, Ok)?;
+        let mut rails: Vec<Device> = Vec::new();
         let (allocator, freedom) = match self.place {
+            Place::Rails(devices) if (1..=MAX_RAILS).contains(&devices.len()) => {
+                rails = devices;
+                (new_allocator(&rails[0])?, Freedom::Tcp)
+            }
+            Place::Rails(devices) => {
+                return Err(Error::invalid(format_args!(
+                    "a node has 1 to {MAX_RAILS} rails, not {}",
+                    devices.len()
+                )));
+            }
             Place::Default => (new_allocator(&Device::open_default()?)?, Freedom::Any),
             Place::Device(device) => (new_allocator(&device)?, Freedom::Tcp),
             Place::Allocator(allocator) => (allocator, Freedom::None),
@@ -171,7 +237,7 @@ impl NodeBuilder {
         let device = allocator.domain().device();
         let spin = Spin::lasting(self.spin_time).on(device);
         let shared = Arc::new(Shared::new(
-            Engine::new(&allocator)?,
+            Engine::new(&allocator, !rails.is_empty())?,
             spin,
             runtime.give_way(),
         ));
@@ -181,6 +247,7 @@ impl NodeBuilder {
             first: (allocator, freedom),
             usual: OnceLock::new(),
             pinned: OnceLock::new(),
+            rails: rails.into(),
             runtime,
         })))
     }

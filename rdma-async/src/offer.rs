@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rdma_core::{Buffer, Grant, Memory, Rights};
 
-use crate::engine::Channel;
+use crate::engine::{Channel, OfferTerms};
 use crate::operand::give_back;
 use crate::wire::Scope;
 use crate::{Connection, Failed, Operand, Result};
@@ -37,7 +37,25 @@ impl Connection {
         memory: M,
         rights: Rights,
     ) -> Result<Offer<M>, Failed<M>> {
-        self.lend(memory, rights, None, Scope::Connection).await
+        self.lend(memory, rights, OfferTerms::new(Scope::Connection))
+            .await
+    }
+
+    /// Like [`offer`](Self::offer), with a number for [`RemoteMemory::tag`](crate::RemoteMemory::tag).
+    ///
+    /// # Errors
+    /// Those of [`offer`](Self::offer), and invalid input if the peer is of the first release.
+    pub async fn offer_tagged<M: Operand>(
+        &self,
+        memory: M,
+        rights: Rights,
+        tag: u64,
+    ) -> Result<Offer<M>, Failed<M>> {
+        let terms: OfferTerms = OfferTerms {
+            tag: Some(tag),
+            ..OfferTerms::new(Scope::Connection)
+        };
+        self.lend(memory, rights, terms).await
     }
 
     /// Like [`offer`](Self::offer), for `duration`.
@@ -50,8 +68,11 @@ impl Connection {
         rights: Rights,
         duration: Duration,
     ) -> Result<Offer<M>, Failed<M>> {
-        self.lend(memory, rights, Some(duration), Scope::Connection)
-            .await
+        let terms: OfferTerms = OfferTerms {
+            duration: Some(duration),
+            ..OfferTerms::new(Scope::Connection)
+        };
+        self.lend(memory, rights, terms).await
     }
 
     /// Takes the oldest buffer that the peer had [requested](Self::request_memory) and has
@@ -79,11 +100,10 @@ impl Connection {
         &self,
         memory: M,
         rights: Rights,
-        duration: Option<Duration>,
-        scope: Scope,
+        terms: OfferTerms,
     ) -> Result<Offer<M>, Failed<M>> {
         let memory = memory.into();
-        let id = self.with(|channel, _| channel.offer(memory, rights, duration, scope));
+        let id = self.with(|channel, _| channel.offer(memory, rights, terms));
         let mut offer = Offer {
             connection: self.clone(),
             id,

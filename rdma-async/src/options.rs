@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_core::conn::Handshake;
-use rdma_core::{QueuePairBuilder, Rights};
+use rdma_core::conn::{Freedom, Handshake};
+use rdma_core::{Device, ProtectionDomain, QueuePairBuilder, Rights};
 use rdma_mempool::LeasePolicy;
 
 use crate::wire::{Hello, JobId};
@@ -40,6 +40,19 @@ pub struct Options {
     pub(crate) bytes_in_flight: usize,
     pub(crate) queue_pair: QueuePairBuilder,
     pub(crate) lending: LeasePolicy,
+    pub(crate) fence_timeout: Duration,
+    /// For a rail or a lane: where it begins, and how far it may go from there.
+    pub(crate) start: Option<(Device, Freedom)>,
+    pub(crate) lane: Option<LaneEnd>,
+}
+
+/// One end of a channel between two shared pools.
+#[derive(Clone)]
+pub(crate) struct LaneEnd {
+    /// That of the pool.
+    pub(crate) domain: ProtectionDomain,
+    /// Whether it is the end that the other reads and writes.
+    pub(crate) serves: bool,
 }
 
 impl Default for Options {
@@ -71,6 +84,9 @@ impl Default for Options {
             bytes_in_flight: 8 << 20,
             queue_pair: QueuePairBuilder::default(),
             lending: policy,
+            fence_timeout: Duration::from_millis(100),
+            start: None,
+            lane: None,
         }
     }
 }
@@ -222,6 +238,36 @@ impl Options {
     pub fn lease_grace(mut self, grace: Duration) -> Self {
         self.lending.grace = grace;
         self
+    }
+
+    /// How long the cancel of a [`Transfer`](crate::Transfer) waits for the peer or the device; 100 ms
+    /// by default. Then it destroys the queue pairs in question, and other transfers go on over new ones.
+    pub fn fence_timeout(mut self, timeout: Duration) -> Self {
+        self.fence_timeout = timeout;
+        self
+    }
+
+    /// Those of a lane. It carries no messages, and can lend nothing.
+    pub(crate) fn for_lane(&self, end: LaneEnd) -> Self {
+        let mut options: Self = self
+            .clone()
+            .own_domain()
+            .lending_quota(0)
+            .bytes_in_flight(usize::MAX);
+        options = options
+            .receives(4)
+            .buffer_size(64)
+            .window(1)
+            .max_message_size(1);
+        if !end.serves {
+            options.queue_pair = options.queue_pair.refuse_remote_access();
+        }
+        Self {
+            start: Some((end.domain.device().clone(), Freedom::None)),
+            lane: Some(end),
+            retries: false,
+            ..options
+        }
     }
 
     pub(crate) fn check(&self) -> crate::Result<()> {

@@ -107,6 +107,11 @@ impl RemoteMemory {
         self.rights
     }
 
+    /// The number that it was [offered with](Connection::offer_tagged).
+    pub fn tag(&self) -> Option<u64> {
+        self.lease.as_ref()?.lease.tag
+    }
+
     /// Its address and key.
     pub fn region(&self) -> RemoteRegion {
         self.region

@@ -1,6 +1,6 @@
-//! One paged write over several connections.
+//! One paged read or write over several connections.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,8 +8,9 @@ use std::task::Poll;
 
 use rdma_core::{Memory, Rights};
 
-use crate::engine::{Channel, RemoteLease, Share};
-use crate::transfers::paged_job;
+use crate::engine::{Channel, OfferTerms, RemoteLease, Share};
+use crate::page::share_out;
+use crate::transfers::{paged_job, read_on};
 use crate::wire::{Notice, Scope};
 use crate::{Connection, Error, Failed, Message, Offer, Operand, Page, RemoteMemory, Result, join};
 
@@ -71,6 +72,28 @@ impl Stripes {
         memory: M,
         rights: Rights,
     ) -> Result<Offer<M>, Failed<M>> {
+        self.lend(memory, rights, None).await
+    }
+
+    /// Like [`offer`](Self::offer), with a number for [`RemoteMemory::tag`].
+    ///
+    /// # Errors
+    /// The same, and those of [`Connection::offer_tagged`].
+    pub async fn offer_tagged<M: Operand>(
+        &self,
+        memory: M,
+        rights: Rights,
+        tag: u64,
+    ) -> Result<Offer<M>, Failed<M>> {
+        self.lend(memory, rights, Some(tag)).await
+    }
+
+    async fn lend<M: Operand>(
+        &self,
+        memory: M,
+        rights: Rights,
+        tag: Option<u64>,
+    ) -> Result<Offer<M>, Failed<M>> {
         let first = &self.lanes()[0];
         if self
             .lanes()
@@ -84,7 +107,16 @@ impl Stripes {
                 memory: Some(memory),
             });
         }
-        first.lend(memory, rights, None, Scope::Domain).await
+        first
+            .lend(
+                memory,
+                rights,
+                OfferTerms {
+                    tag,
+                    ..OfferTerms::new(Scope::Domain)
+                },
+            )
+            .await
     }
 
     /// Takes an offer from any lane. One that the peer's stripes have made works on every lane.
@@ -166,6 +198,20 @@ impl Stripes {
             .try_for_each(|(result, _)| result.map(drop))
     }
 
+    /// Like [`Connection::read_pages`], with the bytes shared evenly among the lanes. They must share a
+    /// protection domain, and `source` must be an offer of the peer's stripes.
+    ///
+    /// # Errors
+    /// Those of [`Connection::read_pages`], for the first lane that fails.
+    pub async fn read_pages<M: Operand>(
+        &self,
+        target: M,
+        source: &RemoteMemory,
+        pages: impl IntoIterator<Item = Page>,
+    ) -> Result<M, Failed<M>> {
+        read_on(self.lanes(), target, source, pages.into_iter().collect()).await
+    }
+
     /// Takes the next message from any lane, or the notice of a write that has landed on all. Gives
     /// `None` once every lane has finished. Dropping the future loses nothing.
     ///
@@ -227,57 +273,5 @@ impl Stripes {
             }
         })
         .await
-    }
-}
-
-/// Cuts the pages into runs of nearly equal bytes, splitting a page where a run ends.
-fn share_out(pages: Vec<Page>, lanes: usize) -> Vec<VecDeque<Page>> {
-    const ALIGNMENT: usize = 4096;
-    let total = pages
-        .iter()
-        .fold(0, |total: usize, page| total.saturating_add(page.length));
-    let share = total
-        .div_ceil(lanes)
-        .div_ceil(ALIGNMENT)
-        .saturating_mul(ALIGNMENT);
-    let mut runs = vec![VecDeque::new(); lanes];
-    let (mut lane, mut room) = (0, share);
-    for mut page in pages {
-        while page.length > room && lane + 1 < lanes {
-            runs[lane].extend((room > 0).then_some(Page {
-                length: room,
-                ..page
-            }));
-            page = Page::new(
-                page.source.saturating_add(room),
-                page.target.saturating_add(room as u64),
-                page.length - room,
-            );
-            (lane, room) = (lane + 1, share);
-        }
-        room = room.saturating_sub(page.length);
-        runs[lane].push_back(page);
-    }
-    runs
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn lanes_get_even_shares_even_of_one_long_page() {
-        const K: usize = 4096;
-        let runs = share_out(vec![Page::new(0, 100, 5 * K), Page::new(9 * K, 7, K)], 3);
-        let expected = [
-            vec![Page::new(0, 100, 2 * K)],
-            vec![Page::new(2 * K, 100 + 2 * K as u64, 2 * K)],
-            vec![
-                Page::new(4 * K, 100 + 4 * K as u64, K),
-                Page::new(9 * K, 7, K),
-            ],
-        ];
-        assert_eq!(runs, expected);
-        assert_eq!(share_out(Vec::new(), 2), [[], []]);
     }
 }

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::slice;
 
-use rdma_core::{Buffer, Memory, Rights};
+use rdma_core::{Buffer, DeviceBuffer, Memory, Rights};
 
 use crate::engine::{Finishing, Job, Plan};
 use crate::operand::give_back;
 use crate::wire::Notice;
-use crate::{Connection, Error, Failed, Operand, Page, RemoteMemory, Result, handoff};
+use crate::{Connection, Error, Failed, Operand, Page, RemoteMemory, Result, handoff, join, page};
 
 /// Each takes its memory when it is first polled, and any number can wait: they reach the device in
 /// that order as it has room, and long ones in pieces. One whose future is dropped is withdrawn if
@@ -132,6 +132,27 @@ impl Connection {
         give_back(self.run(job, Some(source)).await)
     }
 
+    /// Reads any number of scattered pages of `source` into a [`Buffer`] or a
+    /// [`DeviceBuffer`], many behind each doorbell. Neighbours are merged. The targets lie within the
+    /// memory's present length, and its other bytes are kept.
+    ///
+    /// # Errors
+    /// Those of [`read`](Self::read). If a page is out of bounds or two targets overlap, none is read.
+    pub async fn read_pages<M: Operand>(
+        &self,
+        target: M,
+        source: &RemoteMemory,
+        pages: impl IntoIterator<Item = Page>,
+    ) -> Result<M, Failed<M>> {
+        read_on(
+            slice::from_ref(self),
+            target,
+            source,
+            pages.into_iter().collect(),
+        )
+        .await
+    }
+
     /// Sets the aligned word at the start of `target` to `new` if it is `expected`, and gives what it was.
     ///
     /// # Errors
@@ -214,27 +235,74 @@ pub(crate) fn paged_job(
     pages: VecDeque<Page>,
     mut notice: Option<Notice>,
 ) -> Result<Job> {
-    let (room, region) = (source.len(), target.region());
     for page in &pages {
-        if page
-            .source
-            .checked_add(page.length)
-            .is_none_or(|end| end > room)
-            || region.slice(page.target, page.length as u64).is_none()
-        {
-            return Err(Error::invalid(format_args!(
-                "{page:?} lies outside a source of {room} bytes or a target of {}",
-                target.len()
-            )));
-        }
+        page.check([source.len() as u64, target.len()])?;
         if let Some(notice) = &mut notice {
             notice.bytes = notice.bytes.saturating_add(page.length as u64);
         }
     }
     let access = target.access(lanes, Rights::WRITE, target.len())?;
+    let mut pages: Vec<Page> = pages.into();
+    pages.dedup_by(|next, last| last.absorb(next));
     let plan = Plan::Pages {
-        pages,
+        pages: pages.into(),
         are_read: false,
     };
     Ok(Job::new(plan, access, notice))
+}
+
+/// Shares a paged read among `lanes`.
+pub(crate) async fn read_on<M: Operand>(
+    lanes: &[Connection],
+    target: M,
+    source: &RemoteMemory,
+    pages: Vec<Page>,
+) -> Result<M, Failed<M>> {
+    let (shares, was_buffer): (DeviceBuffer, bool) = match target.into() {
+        Memory::Device(buffer) => (buffer, false),
+        Memory::Buffer(buffer) => match DeviceBuffer::from_buffer(lanes[0].domain(), buffer) {
+            Ok(shares) => (shares, true),
+            Err(refused) => {
+                return give_back::<M, ()>((
+                    Err(refused.error.into()),
+                    Some(refused.returned.into()),
+                ));
+            }
+        },
+        other => {
+            let error: Error = Error::invalid("pages are read into a `Buffer` or a `DeviceBuffer`");
+            return give_back::<M, ()>((Err(error), Some(other)));
+        }
+    };
+    let read = async {
+        if lanes.iter().any(|lane| lane.domain() != shares.domain()) {
+            return Err(Error::invalid(
+                "the memory belongs to another protection domain",
+            ));
+        }
+        let pages: Vec<Page> = page::tidy(pages, [source.len(), shares.len() as u64])?;
+        let mut reads = Vec::new();
+        for (lane, mut pages) in lanes.iter().zip(page::share_out(pages, lanes.len())) {
+            // A job's pages go from local to remote.
+            for page in &mut pages {
+                *page = Page::new(page.target as usize, page.source as u64, page.length);
+            }
+            let access = source.access(lanes, Rights::READ, source.len())?;
+            let job: Job = Job::new(
+                Plan::Pages {
+                    pages,
+                    are_read: true,
+                },
+                access,
+                None,
+            );
+            reads.push(lane.run(Ok(job), Some(shares.clone().into())));
+        }
+        (join::all(reads).await.into_iter()).try_for_each(|(result, _)| result.map(drop))
+    };
+    let result: Result<()> = read.await;
+    give_back(match was_buffer {
+        true => (result, shares.into_buffer().map(Memory::from)),
+        false => (result, Some(shares.into())),
+    })
 }

@@ -35,6 +35,8 @@ mod statistics;
 #[doc(hidden)]
 pub use allocator::Kept;
 pub use allocator::{Allocator, AllocatorBuilder};
+#[doc(hidden)]
+pub use backing::map_zeroed;
 pub use backing::{Backing, Pages};
 pub use device_allocator::DeviceAllocator;
 pub use error::Error;

@@ -14,7 +14,7 @@ use crate::verbs::{Side, join};
 
 const VARIABLE: &str = "RDMA_SOFT_DEVICES";
 
-fn folder_with(files: &[(&str, &str)]) -> TempDir {
+pub fn folder_with(files: &[(&str, &str)]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in files {
         let path = folder.path().join(name);
@@ -24,7 +24,7 @@ fn folder_with(files: &[(&str, &str)]) -> TempDir {
     folder
 }
 
-fn playing(role: &str, folder: &TempDir) -> Command {
+pub fn playing(role: &str, folder: &TempDir) -> Command {
     let mut command = command_for(role);
     command
         .env(VARIABLE, folder.path())
@@ -32,7 +32,7 @@ fn playing(role: &str, folder: &TempDir) -> Command {
     command
 }
 
-fn set_state(device: &str, state: &str) {
+pub fn set_state(device: &str, state: &str) {
     let folder = PathBuf::from(std::env::var_os(VARIABLE).unwrap());
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("echo {state} > {device}/state")]);

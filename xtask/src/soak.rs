@@ -22,6 +22,9 @@ pub struct Options {
     /// Chooses the sizes, cancels, kills and faults
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// The transfers take a further third of the time, and go on until this many are cancelled
+    #[arg(long, default_value_t = 1000)]
+    cancels: u64,
     /// Run on Soft-RoCE, in a guest
     #[arg(long)]
     rxe: bool,
@@ -42,8 +45,10 @@ pub fn run(options: &Options) -> Result<()> {
     let arguments = [
         format!("--seconds={:.0}", length.as_secs_f64()),
         format!("--seed={}", options.seed),
+        format!("--cancels={}", options.cancels),
     ];
-    let timeout = length.saturating_add(OVERTIME);
+    let timeout = (length.saturating_mul(2).saturating_add(OVERTIME))
+        .saturating_add(Duration::from_millis(options.cancels.saturating_mul(10)));
     let passed = if options.rxe {
         let kernel = guest::prepare(options.install)?;
         let device = format!("RDMA_DEVICE={}", guest::DEVICE);

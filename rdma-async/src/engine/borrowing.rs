@@ -28,6 +28,7 @@ pub(super) const MAX_LEASE_TIME: Duration = Duration::from_secs(100 * 365 * 86_4
 pub(crate) struct RemoteLease {
     pub(crate) id: u64,
     pub(crate) terms: LeaseGrant,
+    pub(crate) tag: Option<u64>,
     pub(crate) validity: Arc<Validity>,
 }
 
@@ -39,6 +40,8 @@ pub(super) struct Borrowing {
     reviews: Deadlines,
     /// Those that the program has not taken.
     offers: VecDeque<RemoteLease>,
+    /// The number and the tag of the offer that is to come next.
+    tag: Option<(u64, u64)>,
     /// A [lent message](super::lent_messages) that it has not taken.
     pub(super) message: Option<RemoteLease>,
 }
@@ -159,6 +162,7 @@ impl Channel {
                 }
                 self.review_lease(id, conn::now(), wakeups);
             }
+            LeaseFrame::Tag(tag) => self.borrowing.tag = Some((id, tag)),
             LeaseFrame::Request(request) => self.take_request(id, request)?,
             LeaseFrame::Renew => self.take_renewal(id),
             LeaseFrame::Release(why) => self.take_release(id, why),
@@ -223,6 +227,7 @@ impl Channel {
         Ok(RemoteLease {
             id,
             terms,
+            tag: (self.borrowing.tag.take_if(|(of, _)| *of == id)).map(|(_, tag)| tag),
             validity,
         })
     }

@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 
 use rdma_core::conn::{self, News, Pipe, PipeState};
 use rdma_core::drive::deadline_after;
-use rdma_core::{Buffer, Completion, Operation, Status};
+use rdma_core::{Buffer, Completion, Device, Operation, Status};
 use rdma_mempool::Allocator;
 
-use super::Wakeups;
 use super::borrowing::Borrowing;
 use super::buffers::SendBuffers;
 use super::inbox::Inbox;
@@ -21,6 +20,7 @@ use super::outbox::Outbox;
 use super::parts::Parts;
 use super::probe::Probes;
 use super::setup::Setup;
+use super::{SessionKey, Wakeups};
 use crate::handoff::{Signal, WaiterKey};
 use crate::wire::{Flow, Hello, Violation};
 use crate::{Error, Options, Result};
@@ -52,10 +52,12 @@ pub(crate) struct Channel {
     pub(super) jobs: Jobs,
     pub(super) borrowing: Borrowing,
     pub(super) lending: Lending,
-    /// Only on iWARP.
+    /// Only on iWARP, and for lanes.
     pub(super) probes: Option<Box<Probes>>,
     /// Only in a mesh.
     pub(super) parts: Option<Box<Parts>>,
+    /// For a rail or a lane.
+    pub(super) session: Option<SessionKey>,
     pub(super) allocator: Allocator,
     /// Raised for anything but messages and jobs.
     pub(super) news: Signal,
@@ -63,6 +65,10 @@ pub(crate) struct Channel {
     pub(super) closes_by: Option<Instant>,
     /// Whether its pipe is closed, and it waits for the memory of its requests.
     pub(super) is_draining: bool,
+    /// Whether the device would neither stop nor destroy its queue pair.
+    pub(super) runs_on: bool,
+    /// Whether the peer has left and given no reason, as when it exits.
+    pub(super) was_abandoned: bool,
     pub(super) is_orphan: bool,
     pub(super) is_active: bool,
 }
@@ -83,6 +89,9 @@ impl Channel {
             lending: Lending::new(options.lending),
             probes: None,
             parts: None,
+            session: None,
+            runs_on: false,
+            was_abandoned: false,
             allocator,
             news: Signal::default(),
             closes_by: None,
@@ -105,6 +114,17 @@ impl Channel {
     #[inline]
     pub(super) fn is_open(&self) -> bool {
         self.state() == Some(PipeState::Open)
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        self.allocator.domain().device()
+    }
+
+    #[inline]
+    pub(super) fn tell_session(&self, wakeups: &mut Wakeups) {
+        if let Some(session) = self.session {
+            wakeups.activate(session);
+        }
     }
 
     /// Posts whatever waits and can go.
@@ -319,6 +339,7 @@ impl Channel {
         *earliest = time.min(*earliest);
         wakeups.schedule(&mut self.pipe, *earliest);
         wakeups.poller.look_again();
+        self.tell_session(wakeups);
     }
 
     /// Whether the device has yet to give back memory that the program may want.
@@ -336,11 +357,13 @@ impl Channel {
         self.probes = None;
         self.borrowing.finish();
         self.end_leases(wakeups);
+        self.tell_session(wakeups);
         self.news.raise(&mut wakeups.waiters);
     }
 
     fn peer_has_left(&mut self, reason: Option<String>, wakeups: &mut Wakeups) {
         let is_expected = self.has_closed();
+        self.was_abandoned = reason.is_none();
         let ending = match (reason, &mut self.ending) {
             // What this side has found is often only a result of the peer's going.
             (Some(reason), Some((Ending::Lost(found), _))) => {

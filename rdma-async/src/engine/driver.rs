@@ -94,8 +94,16 @@ impl Drive for Driver {
             let doze = wakeups.waiters.rest_driver(waker, conn::now());
             let deadline = doze.into_iter().chain(wakeups.driver_deadline).min();
             self.deadline.set(deadline);
-            engine.queues.clear_events()?;
-            doze.map_or_else(|| engine.queues.arm(), |_| Ok(()))
+            let armed = (engine.queues.clear_events())
+                .and_then(|()| doze.map_or_else(|| engine.queues.arm(), |_| Ok(())));
+            match armed {
+                Err(error) if engine.go_on_without_a_device(&error) => {
+                    // The other queues have yet to be armed.
+                    engine.wakeups.waiters.wake_driver();
+                    Ok(())
+                }
+                armed => armed,
+            }
         })
     }
 

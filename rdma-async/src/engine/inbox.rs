@@ -88,12 +88,7 @@ impl Channel {
         wakeups: &mut Wakeups,
         me: WaiterKey,
     ) -> Poll<Result<Option<Message>>> {
-        if let Some(message) = dequeue(&mut self.inbox.messages) {
-            if let Some(flow) = &mut self.flow {
-                flow.read_message(message.len());
-            } else if let Some(buffer) = self.inbox.withheld.pop() {
-                self.repost(buffer, wakeups);
-            }
+        if let Some(message) = self.take_message(wakeups) {
             return Poll::Ready(Ok(Some(message)));
         }
         if self.inbox.peer_has_finished {
@@ -111,6 +106,17 @@ impl Channel {
             Error::Closed => Ok(None),
             error => Err(error),
         })
+    }
+
+    #[inline]
+    pub(super) fn take_message(&mut self, wakeups: &mut Wakeups) -> Option<Message> {
+        let message: Message = dequeue(&mut self.inbox.messages)?;
+        if let Some(flow) = &mut self.flow {
+            flow.read_message(message.len());
+        } else if let Some(buffer) = self.inbox.withheld.pop() {
+            self.repost(buffer, wakeups);
+        }
+        Some(message)
     }
 
     pub(super) fn take_lent_message(
@@ -251,7 +257,7 @@ impl Channel {
                 let probes = self
                     .probes
                     .as_mut()
-                    .ok_or("it sent a frame that only iWARP has")?;
+                    .ok_or("it sent a frame that only iWARP and lanes have")?;
                 probes.peers = Some(RemoteRegion {
                     address,
                     length: 1,

@@ -6,6 +6,7 @@ use std::task::Poll;
 use rdma_core::{Buffer, Completion, Memory, Operation, QueuePair, RemoteRegion};
 use slotmap::KeyData;
 
+use super::posting::Listed;
 use super::shares::{PostedShares, striped_writes_started};
 use super::{Channel, ChannelKey, Engine, LeaseGuard, Share, Wakeups};
 use crate::handoff::{Wait, WaiterKey};
@@ -34,6 +35,8 @@ pub(crate) enum Plan {
         pages: VecDeque<Page>,
         are_read: bool,
     },
+    /// A chunk of a transfer. Its session takes its outcome.
+    Listed(Box<Listed>),
 }
 
 pub(crate) struct Job {
@@ -100,14 +103,12 @@ impl Job {
     }
 
     pub(super) fn is_write(&self) -> bool {
-        matches!(
-            self.plan,
-            Plan::Write
-                | Plan::Pages {
-                    are_read: false,
-                    ..
-                }
-        )
+        match &self.plan {
+            Plan::Write => true,
+            Plan::Pages { are_read, .. } => !are_read,
+            Plan::Listed(listed) => !listed.itinerary.is_read(),
+            _ => false,
+        }
     }
 
     /// Whether its lease has expired or been recalled.
@@ -173,6 +174,16 @@ impl Jobs {
         self.queue.push_back(self.all.insert(job));
     }
 
+    pub(super) fn has_ended(&self, key: JobKey) -> bool {
+        self.all.get(key).is_some_and(|job| job.is_done)
+    }
+
+    /// For a chunk.
+    pub(super) fn take_ended(&mut self, key: JobKey) -> Option<Result<()>> {
+        let job: Job = self.has_ended(key).then(|| self.all.remove(key))??;
+        Some(job.failure.map_or(Ok(()), Err))
+    }
+
     /// Notes that the job will post nothing more.
     pub(super) fn stop(&mut self, key: JobKey, failure: Option<Error>, wakeups: &mut Wakeups) {
         let job = &mut self.all[key];
@@ -224,12 +235,20 @@ impl Jobs {
         self.unfinished -= 1;
         match job.waiter {
             Some(waiter) => wakeups.waiters.wake(waiter),
+            None if matches!(job.plan, Plan::Listed(_)) => {}
             None => wakeups.waiters.discard(self.all.remove(key)),
         }
     }
 }
 
 impl Channel {
+    pub(super) fn submit_listed(&mut self, listed: Listed, wakeups: &mut Wakeups) -> JobKey {
+        self.submit(
+            Job::new(Plan::Listed(listed.into()), Default::default(), None),
+            wakeups,
+        )
+    }
+
     fn submit(&mut self, mut job: Job, wakeups: &mut Wakeups) -> JobKey {
         let refusal = self.admit_work().and_then(|()| match job.notice {
             Some(_) if self.outbox.has_finished => Err(Error::Closed),
@@ -239,7 +258,10 @@ impl Channel {
         });
         self.jobs.last_job += 1;
         (job.number, job.striped_before) = (self.jobs.last_job, striped_writes_started());
-        if !matches!(job.plan, Plan::Read { .. }) {
+        if !matches!(
+            job.plan,
+            Plan::Read { .. } | Plan::Pages { are_read: true, .. }
+        ) {
             self.jobs.last_write = job.number;
         }
         if let Some(share) = &job.share {
@@ -267,13 +289,13 @@ impl Channel {
         let is_probe: bool = completion.operation == Operation::Read && job.is_write();
         self.jobs.bytes_in_flight -= match (&job.plan, &completion.memory) {
             _ if is_probe => 0,
-            (Plan::Pages { .. }, Some(share)) => share.len(),
+            (Plan::Pages { .. } | Plan::Listed(_), Some(share)) => share.len(),
             _ => std::mem::take(&mut job.lone_bytes),
         };
         match job.plan {
             _ if is_probe => self.jobs.words.extend(completion.into_buffer()),
             // The last share must be gone before the job can thaw or drop its memory.
-            Plan::Pages { .. } => drop(completion),
+            Plan::Pages { .. } | Plan::Listed(_) => drop(completion),
             Plan::Write | Plan::Read { .. } => job.memory = completion.memory,
             Plan::CompareAndSwap { .. } | Plan::FetchAndAdd(_) => {
                 job.old_value = completion.old_value().unwrap_or_default();

@@ -51,8 +51,10 @@ impl<'a> LendingMessage<'a> {
             None => *self.offer.insert(channel.offer(
                 self.bytes.clone().into(),
                 Rights::READ,
-                Some(Duration::MAX),
-                Scope::Message,
+                super::OfferTerms {
+                    duration: Some(Duration::MAX),
+                    ..super::OfferTerms::new(Scope::Message)
+                },
             )),
         };
         if channel.check_alive().is_err() {

@@ -21,6 +21,7 @@ mod polling;
 mod posting;
 mod probe;
 mod sending;
+mod sessions;
 mod setup;
 mod shares;
 mod teardown;
@@ -40,8 +41,11 @@ pub(crate) use channel::Channel;
 pub(crate) use driver::Driver;
 pub(crate) use jobs::{Finishing, Job, Plan};
 pub(crate) use lent_messages::{Arrival, LendingMessage};
+pub(crate) use offers::OfferTerms;
 pub(crate) use parts::Part;
 pub(crate) use sending::{Outgoing, Sending};
+pub use sessions::Rail;
+pub(crate) use sessions::{Errand, Link, Order, Session, SessionKey, SessionSettings, is_up};
 pub(crate) use setup::{Greeting, Role};
 pub(crate) use shares::Share;
 pub(crate) use validity::LeaseGuard;
@@ -77,6 +81,9 @@ pub(crate) struct Engine {
     /// One for each device that it uses.
     allocators: Vec<Allocator>,
     wakeups: Wakeups,
+    sessions: sessions::Sessions,
+    /// Whether it goes on when one of its devices fails.
+    has_rails: bool,
     /// Whether the node's last handle is gone.
     is_orphan: bool,
     /// Why nothing works any more, if so.
@@ -95,6 +102,8 @@ pub(crate) struct Wakeups {
     lapsed_leases: u64,
     /// What all channels have of the node's share for [sends](buffers::SendBuffers).
     send_bytes: usize,
+    /// Sessions whose channels have had news.
+    active_sessions: Vec<SessionKey>,
 }
 
 impl Wakeups {
@@ -103,6 +112,13 @@ impl Wakeups {
         if let (Some(pipe), Some(deadline)) = (pipe, deadline.into()) {
             self.poller.schedule(pipe, deadline);
             self.note_timers();
+        }
+    }
+
+    /// Has the session visited in this turn, or else in the next.
+    fn activate(&mut self, session: SessionKey) {
+        if !self.active_sessions.contains(&session) {
+            self.active_sessions.push(session);
         }
     }
 
@@ -118,7 +134,7 @@ impl Wakeups {
 }
 
 impl Engine {
-    pub(crate) fn new(allocator: &Allocator) -> Result<Self> {
+    pub(crate) fn new(allocator: &Allocator, has_rails: bool) -> Result<Self> {
         let mut queues = Queues::new(allocator.domain().device(), GROWTH)?;
         Ok(Self {
             channels: SlotMap::with_key(),
@@ -131,7 +147,10 @@ impl Engine {
                 driver_deadline: None,
                 lapsed_leases: 0,
                 send_bytes: 0,
+                active_sessions: Vec::new(),
             },
+            sessions: sessions::Sessions::default(),
+            has_rails,
             queues,
             allocators: vec![allocator.clone()],
             lanes: BTreeSet::new(),
@@ -188,6 +207,11 @@ impl Engine {
         if let Some(known) = (self.allocators.iter()).find(|it| it.domain().device().is(device)) {
             return Ok(known.clone());
         }
+        if self.has_rails && device.has_failed() {
+            return Err(crate::Error::Disconnected(
+                format!("{device} has failed").into(),
+            ));
+        }
         (self.wakeups.poller).add_device(&mut self.queues, device)?;
         let allocator: Allocator = make(device)?;
         self.allocators.push(allocator.clone());
@@ -210,8 +234,14 @@ impl Engine {
             match event {
                 Event::Pipe(key, signal) => self.handle(KeyData::from_ffi(key).into(), signal),
                 Event::Trim => self.trim(),
-                Event::Engine => self.finish_drained(),
+                Event::Engine => {
+                    self.visit_due();
+                    self.finish_drained();
+                }
             }
+        }
+        if self.wakeups.poller.take_device_news() {
+            self.leave_ports_that_are_down();
         }
         for key in std::mem::take(&mut self.lanes) {
             self.on(key, |channel, wakeups| channel.jobs.stop_lapsed(wakeups));
@@ -259,6 +289,11 @@ impl Machine for Engine {
     #[inline]
     fn turn(&mut self) -> bool {
         let worked = self.poll_completions();
-        worked | (self.wakeups.poller.is_due(!worked) && self.look())
+        let worked = worked | (self.wakeups.poller.is_due(!worked) && self.look());
+        if self.wakeups.active_sessions.is_empty() {
+            return worked;
+        }
+        self.visit_active();
+        true
     }
 }

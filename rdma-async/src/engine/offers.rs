@@ -13,11 +13,30 @@ use crate::handoff::WaiterKey;
 use crate::wire::{LeaseFrame, LeaseGrant, Release, Scope};
 use crate::{Error, Result};
 
+#[derive(Clone, Copy)]
+pub(crate) struct OfferTerms {
+    /// By default the lease time.
+    pub(crate) duration: Option<Duration>,
+    pub(crate) scope: Scope,
+    pub(crate) tag: Option<u64>,
+}
+
+impl OfferTerms {
+    pub(crate) fn new(scope: Scope) -> Self {
+        Self {
+            duration: None,
+            scope,
+            tag: None,
+        }
+    }
+}
+
 pub(super) struct Offered {
     stage: Stage,
     rights: Rights,
     duration: Duration,
     scope: Scope,
+    tag: Option<u64>,
     failure: Option<Error>,
     was_lent: bool,
     was_handed_back: bool,
@@ -46,10 +65,18 @@ impl Channel {
         &mut self,
         memory: Memory,
         rights: Rights,
-        duration: Option<Duration>,
-        scope: Scope,
+        OfferTerms {
+            duration,
+            scope,
+            tag,
+        }: OfferTerms,
     ) -> u64 {
         let mut checked = self.check_framed("leases").and_then(|()| self.admit_work());
+        if tag.is_some() && !self.outbox.peer_takes_tags {
+            checked = checked.and(Err(Error::invalid(
+                "the peer is of the first release, whose offers have no tags",
+            )));
+        }
         let lending = &mut self.lending;
         if lending.offers.len() >= MAX_LEASES {
             checked = Err(Error::invalid(format_args!(
@@ -71,6 +98,7 @@ impl Channel {
                 .unwrap_or(lending.leases.policy().max_duration)
                 .min(MAX_LEASE_TIME),
             scope,
+            tag,
             failure: checked.err(),
             was_lent: false,
             was_handed_back: false,
@@ -203,6 +231,9 @@ impl Channel {
                 };
                 let end = conn::now() + offered.duration + grace;
                 (offered.stage, offered.was_lent) = (Stage::Lent(grant, end), true);
+                if let Some(tag) = offered.tag {
+                    self.say(id, LeaseFrame::Tag(tag));
+                }
                 self.lending.offer_ends.set(id, end);
                 wakeups.schedule(&mut self.pipe, end);
                 self.say(id, LeaseFrame::Lend(terms));

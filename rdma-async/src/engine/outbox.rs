@@ -48,6 +48,7 @@ pub(super) struct Outbox {
     has_said_bye: bool,
     /// Whether it understands [lent messages](super::lent_messages).
     pub(super) peer_reads_messages: bool,
+    pub(super) peer_takes_tags: bool,
 }
 
 impl Outbox {
@@ -64,6 +65,7 @@ impl Outbox {
             has_finished: false,
             has_said_bye: false,
             peer_reads_messages: false,
+            peer_takes_tags: false,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Takes what the device reports to the channels.
 
 use rdma_core::conn::Consumer;
-use rdma_core::{Buffer, Completion, Memory, Operation};
+use rdma_core::{Buffer, Completion, Device, Memory, Operation};
 use slotmap::{KeyData, SlotMap};
 
 use super::{Channel, ChannelKey, Engine, Wakeups};
@@ -26,12 +26,27 @@ impl Engine {
             self.active.retain(|&key| {
                 self.channels.get_mut(key).is_some_and(|channel| {
                     channel.pump(&mut self.wakeups);
+                    channel.tell_session(&mut self.wakeups);
                     channel.is_active = channel.is_short_of_slots();
                     channel.is_active
                 })
             });
         }
         worked
+    }
+}
+
+impl Engine {
+    /// Follows an error, and finds whose it was.
+    #[cold]
+    pub(super) fn failed_device(&mut self) -> Option<Device> {
+        self.wakeups.poller.failed_device().or_else(|| {
+            self.queues.failed_device(&mut Sorter {
+                channels: &mut self.channels,
+                active: &mut self.active,
+                wakeups: &mut self.wakeups,
+            })
+        })
     }
 }
 

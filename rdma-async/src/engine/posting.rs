@@ -1,13 +1,27 @@
 //! Turns queued jobs into requests, as far as send slots, credits and the byte limit allow.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use rdma_core::conn;
-use rdma_core::{Buffer, Memory, Refused, Work};
+use rdma_core::{Buffer, DeviceBuffer, Memory, Refused, RemoteRegion, Work};
 use slotmap::Key;
 
 use super::jobs::{Job, JobKey, Plan};
 use super::{Channel, RECHECK, Wakeups};
-use crate::wire::Frame;
+use crate::itinerary::{Itinerary, Piece};
+use crate::pool_memory::{Loan, Registration};
+use crate::wire::{Frame, RegionKey};
 use crate::{Error, Page, Result};
+
+/// The pieces of a chunk that are yet to be posted.
+pub(crate) struct Listed {
+    pub(super) itinerary: Arc<Itinerary>,
+    pub(super) pieces: Range<usize>,
+    pub(super) local: Arc<Registration>,
+    pub(super) keys: Arc<[RegionKey]>,
+    pub(super) fill: Option<Arc<Loan>>,
+}
 
 impl Job {
     /// Makes pages of a transfer that is too long for one request.
@@ -55,7 +69,9 @@ impl Channel {
 
     /// Tells whether all of it is posted.
     fn post_job(&mut self, key: JobKey, wakeups: &mut Wakeups) -> Result<bool> {
-        if self.probes.is_none() || !self.jobs.all[key].is_write() {
+        if self.probes.as_ref().is_none_or(|probes| !probes.are_needed)
+            || !self.jobs.all[key].is_write()
+        {
             return self.post_work(key, wakeups);
         }
         if !self.jobs.all[key].awaits_probe {
@@ -67,7 +83,9 @@ impl Channel {
     /// The same, short of a probe.
     fn post_work(&mut self, key: JobKey, wakeups: &mut Wakeups) -> Result<bool> {
         let (job, shares) = (&mut self.jobs.all[key], &mut self.jobs.posted_shares);
-        if job.has_lapsed() {
+        if let Plan::Listed(_) = job.plan {
+            return self.post_listed(key);
+        } else if job.has_lapsed() {
             return Err(Error::LeaseExpired);
         }
         if job.notice.is_some() && self.outbox.has_finished {
@@ -155,6 +173,57 @@ impl Channel {
         job.in_flight += 1;
         jobs.bytes_in_flight += job.lone_bytes;
         Ok(is_last)
+    }
+
+    /// Like [`post_pages`](Self::post_pages). The session bounds a lane's bytes.
+    fn post_listed(&mut self, key: JobKey) -> Result<bool> {
+        let (jobs, pipe) = (&mut self.jobs, self.pipe.as_mut().ok_or(Error::Closed)?);
+        let job: &mut Job = &mut jobs.all[key];
+        let Plan::Listed(listed) = &mut job.plan else {
+            return Ok(true);
+        };
+        let (mut batch, is_read) = (pipe.queue_pair.batch(), listed.itinerary.is_read());
+        let count: usize = listed
+            .pieces
+            .len()
+            .min((batch.room() - jobs.reserve) as usize);
+        let pieces: &[Piece] = &listed.itinerary.pieces[listed.pieces.start..][..count];
+        let staged: Result<()> = (pieces
+            .chunk_by(|one, next| one.local.region == next.local.region))
+        .try_for_each(|run| {
+            let region: DeviceBuffer = listed
+                .local
+                .region(run[0].local.region, listed.fill.as_ref());
+            for &Piece {
+                local,
+                remote,
+                length,
+            } in run
+            {
+                let start: usize = local.offset as usize;
+                let share: DeviceBuffer =
+                    region.slice(start..start + length).ok_or(Error::Closed)?;
+                let (address, remote_key): RegionKey = listed.keys[remote.region];
+                let remote: RemoteRegion = RemoteRegion {
+                    address: address.wrapping_add(remote.offset),
+                    length: length as u64,
+                    key: remote_key,
+                };
+                let work = match is_read {
+                    true => Work::read(share, remote),
+                    false => Work::write(share, remote),
+                };
+                batch
+                    .push(work.tag(key.data().as_ffi()))
+                    .map_err(rdma_core::Error::from)?;
+                job.in_flight += 1;
+                jobs.bytes_in_flight += length;
+            }
+            Ok(())
+        });
+        listed.pieces.start += count;
+        batch.submit().map_err(rdma_core::Error::from)?;
+        staged.map(|()| listed.pieces.is_empty())
     }
 
     /// Posts as many pages as fit, behind one doorbell. Tells whether none is left.

@@ -1,7 +1,8 @@
-//! Finding out that the peer has what was sent, on iWARP.
+//! Finding out that the peer has what was sent, on iWARP and on lanes.
 //!
-//! There a send or a write ends once TCP has its bytes. A later read ends only once the peer has
-//! them, so each side opens one byte for that, and names it in its first frame.
+//! On iWARP a send or a write ends once TCP has its bytes. A NIC acknowledges a write before it is in
+//! memory, which matters where the news of it goes another way, as a lane's does. A later read ends
+//! only once the bytes are there, so a side opens one byte for that, and names it in its first frame.
 
 use rdma_core::{Buffer, DeviceTransport, Grant, RemoteRegion, Rights, Work};
 use rdma_mempool::Allocator;
@@ -10,20 +11,32 @@ use slotmap::Key;
 use super::Channel;
 use super::buffers;
 use super::jobs::JobKey;
+use crate::options::LaneEnd;
 use crate::wire::Frame;
 use crate::{Error, Result};
 
 pub(super) struct Probes {
-    _own: (Grant, Option<rdma_core::conn::Mark>),
+    _own: Option<(Grant, Option<rdma_core::conn::Mark>)>,
+    /// Whether each write is followed by one.
+    pub(super) are_needed: bool,
     pub(super) peers: Option<RemoteRegion>,
 }
 
 impl Channel {
-    /// Does nothing on other devices, or in raw mode.
-    pub(super) fn open_probe(&mut self) -> Result<()> {
+    /// Does nothing for other channels, or in raw mode.
+    pub(super) fn open_probe(&mut self, lane: Option<&LaneEnd>) -> Result<()> {
         let allocator: &Allocator = &self.allocator;
         let transport: DeviceTransport = allocator.domain().device().attributes().transport;
-        if self.is_raw || transport != DeviceTransport::Iwarp {
+        if self.is_raw || (transport != DeviceTransport::Iwarp && lane.is_none()) {
+            return Ok(());
+        }
+        let are_needed: bool = !self.device().places_before_completing();
+        let probes: &mut Probes = self.probes.insert(Box::new(Probes {
+            _own: None,
+            are_needed,
+            peers: None,
+        }));
+        if lane.is_some_and(|lane| !lane.serves) {
             return Ok(());
         }
         let (mut byte, mark) = buffers::keep(allocator, 1)?;
@@ -33,10 +46,7 @@ impl Channel {
             (allocator.domain().grant(byte, Rights::READ)).map_err(rdma_core::Error::from)?;
         let RemoteRegion { address, key, .. } = grant.remote();
         self.outbox.control.push_back(Frame::Probe(address, key));
-        self.probes = Some(Box::new(Probes {
-            _own: (grant, mark),
-            peers: None,
-        }));
+        probes._own = Some((grant, mark));
         Ok(())
     }
 

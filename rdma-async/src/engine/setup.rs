@@ -101,7 +101,7 @@ impl Engine {
         let made = pipe.map_err(Error::from).and_then(|pipe| {
             let is_undecided: bool = pipe.is_undecided();
             self.channels[key].adopt(pipe);
-            self.channels[key].open_probe()?;
+            self.channels[key].open_probe(options.lane.as_ref())?;
             match is_undecided {
                 true => Ok(()),
                 false => self.channels[key].post_receives(&mut self.queues),
@@ -218,6 +218,7 @@ impl Channel {
         let (peer, trailer) = peer?;
         self.flow = Some(Flow::new(self.hello, peer));
         self.outbox.peer_reads_messages = trailer.reads_lent_messages();
+        self.outbox.peer_takes_tags = trailer.takes_tags();
         Some(Terms {
             timeout: self.hello.peer_timeout,
             peer_timeout: peer.peer_timeout,

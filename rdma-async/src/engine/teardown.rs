@@ -1,8 +1,9 @@
 //! Ending channels, and the engine.
 
 use std::fmt::Display;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use rdma_core::Device;
 use rdma_core::conn::{self, PipeState};
 
 use super::borrowing::MAX_LEASES;
@@ -43,7 +44,10 @@ impl Engine {
 
     pub(super) fn shut_down(&mut self) {
         let deadline = conn::now() + LINGER;
-        while self.channels.values().any(|channel| channel.is_closing()) && conn::now() < deadline {
+        while (self.sessions.any_is_closing()
+            || self.channels.values().any(|channel| channel.is_closing()))
+            && conn::now() < deadline
+        {
             if !self.turn() {
                 std::thread::sleep(Duration::from_micros(50));
             }
@@ -53,17 +57,58 @@ impl Engine {
             std::thread::sleep(RECHECK);
             self.finish_drained();
         }
+        self.end_sessions();
     }
 
-    /// The device cannot be polled. Gives `true`, because that is news.
+    /// A device cannot be polled. Gives `true`, because that is news.
     #[cold]
     pub(super) fn fail(&mut self, error: &dyn Display) -> bool {
+        if self.has_rails && self.go_on_without_a_device(error) {
+            return true;
+        }
         let queues = self.queues.take_all();
         self.stop(error);
         let now = conn::now();
         (self.draining.iter_mut()).for_each(|(_, deadline)| *deadline = now);
         self.finish_drained();
         self.wakeups.waiters.discard(queues);
+        true
+    }
+
+    /// Ends the channels of the device that has failed, and tells whether it has found one.
+    #[cold]
+    pub(super) fn go_on_without_a_device(&mut self, error: &dyn Display) -> bool {
+        let Some(device) = self.has_rails.then(|| self.failed_device()).flatten() else {
+            return false;
+        };
+        rdma_core::report!(warn, %device, %error, "a node goes on without a device");
+        device.mark_failed();
+        let is_it = |other: &Device| other.as_raw() == device.as_raw();
+        let queues = (self.wakeups.poller).remove_device(&mut self.queues, &device);
+        let allocators = self
+            .allocators
+            .extract_if(.., |it| is_it(it.domain().device()));
+        self.wakeups
+            .waiters
+            .discard((queues, Vec::from_iter(allocators)));
+        let mut keys: Vec<ChannelKey> = Vec::new();
+        for (key, channel) in self
+            .channels
+            .iter_mut()
+            .filter(|(_, it)| is_it(it.device()))
+        {
+            channel.fail(error, &mut self.wakeups);
+            keys.push(key);
+        }
+        self.destroy(&keys);
+        for (_, deadline) in self
+            .draining
+            .iter_mut()
+            .filter(|(key, _)| keys.contains(key))
+        {
+            *deadline = conn::now();
+        }
+        self.finish_drained();
         true
     }
 
@@ -84,7 +129,9 @@ impl Engine {
             let mut deadline = conn::now();
             if let Some(pipe) = channel.pipe.take() {
                 deadline += FLUSH_TIME * u32::from(pipe.is_sharing());
+                let has_stopped = pipe.proof_of_end();
                 (self.wakeups.poller).close(&mut self.queues, pipe, channel.farewell());
+                channel.runs_on = !has_stopped();
             }
             if !std::mem::replace(&mut channel.is_draining, true) {
                 self.draining.push((key, deadline));
@@ -110,14 +157,23 @@ impl Engine {
                 self.wakeups.waiters.discard(self.channels.remove(key));
             }
         }
-        match self.draining.is_empty() {
-            true => self.queues.free_unused_receives(),
-            false => self.wakeups.poller.set_engine_timer(Some(now + RECHECK)),
+        if self.draining.is_empty() {
+            self.queues.free_unused_receives();
         }
-        self.wakeups.note_timers();
-        if self.is_spent() {
+        self.set_own_timer();
+        if self.is_spent() || !self.wakeups.active_sessions.is_empty() {
             self.wakeups.waiters.wake_driver();
         }
+    }
+
+    pub(super) fn set_own_timer(&mut self) {
+        let recheck: Option<Instant> = self.draining.first().map(|_| conn::now() + RECHECK);
+        let deadline: Option<Instant> = recheck
+            .into_iter()
+            .chain(self.sessions.next_deadline())
+            .min();
+        self.wakeups.poller.set_engine_timer(deadline);
+        self.wakeups.note_timers();
     }
 
     pub(super) fn drain(&mut self) {

@@ -46,7 +46,16 @@ impl Backlog {
     }
 }
 
+/// Takes the place of the backlog, for a listener whose connections are parts of something else.
+pub(crate) trait Host: Send + Sync {
+    /// The options for a dialer with this token, or why it is turned away.
+    fn options_for(&self, token: &[u8]) -> Result<Options, String>;
+
+    fn take(&self, connection: Connection);
+}
+
 pub(super) struct AcceptTask {
+    pub(super) host: Option<Box<dyn Host>>,
     pub(super) node: Node,
     pub(super) options: Options,
     pub(super) listening: Listening,
@@ -98,8 +107,20 @@ impl AcceptTask {
 
     /// A peer that cannot be served is told why, and harms no other.
     fn admit(&mut self, request: Request) -> Result<()> {
+        let hosted = self
+            .host
+            .as_ref()
+            .map(|host| host.options_for(&Greeting::read(request.peer(), false)?.token));
+        let options: &Options = match &hosted {
+            Some(Err(reason)) => {
+                request.reject(reason);
+                return Ok(());
+            }
+            Some(Ok(options)) => options,
+            None => &self.options,
+        };
         // A peer that is moved asks again, and the hook is to see it once.
-        let (start, settings) = (self.node.start(), &self.options.queue_pair);
+        let (start, settings) = (self.node.start_with(options), &options.queue_pair);
         let place = |engine: &mut Engine| {
             engine
                 .rails()
@@ -112,13 +133,13 @@ impl AcceptTask {
             if let (Some(own), Some(job)) = (&self.options.job, &greeting.job) {
                 own.admit(job)?;
             }
-            if let Some(hook) = &self.options.accept_hook {
+            if let Some(hook) = &options.accept_hook {
                 let verdict = Applicant::new(greeting.address, &greeting.token).judged_by(&**hook);
                 verdict.map_err(|refusal| refusal.to_string())?;
             }
             Ok(greeting)
         });
-        let (node, options) = (&self.node, &self.options);
+        let node: &Node = &self.node;
         let create =
             |greeting: &_| ChannelHandle::new(node, &device, options, Role::Listener(greeting));
         match judged.map(|greeting| (create(&greeting), greeting)) {
@@ -129,7 +150,7 @@ impl AcceptTask {
             }
             Ok((Ok(handle), greeting)) => {
                 handle.with(|channel, wakeups| {
-                    channel.accept(request, &greeting, &self.options, wakeups)
+                    channel.accept(request, &greeting, options, wakeups)
                 })?;
                 (self.confirming).push((handle, greeting, conn::now() + CONFIRMATION_TIME));
             }
@@ -166,7 +187,10 @@ impl AcceptTask {
 
     /// If the listener has gone meanwhile, a connection goes with the task.
     fn hand_over(&self, accepted: Result<Connection>) {
-        (self.backlog).announce(|state| state.connections.push_back(accepted));
+        match (&self.host, accepted) {
+            (Some(host), Ok(connection)) => host.take(connection),
+            (_, accepted) => (self.backlog).announce(|state| state.connections.push_back(accepted)),
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use rdma_core::conn::{Acceptor, Listening};
 use rdma_core::drive::deadline_after;
 use slotmap::DefaultKey;
 
+pub(crate) use acceptor::Host;
 use acceptor::{AcceptTask, Backlog};
 
 use crate::{Connection, Error, Node, Options, Result};
@@ -47,15 +48,28 @@ impl Node {
         address: impl fmt::Display,
         options: &Options,
     ) -> Result<Listener> {
+        self.serve(self.bind(address, options).await?, options, None)
+    }
+
+    pub(crate) async fn bind(
+        &self,
+        address: impl fmt::Display,
+        options: &Options,
+    ) -> Result<Acceptor> {
         options.check()?;
         let deadline = deadline_after(options.connect_timeout);
         let address = address.to_string();
         let addresses = (self.runtime().resolve(&address, deadline, options.retries)).await?;
         let handshake = options.handshake.on(self.start().0);
-        self.serve(Acceptor::bind(&addresses[..], handshake)?, options)
+        Ok(Acceptor::bind(&addresses[..], handshake)?)
     }
 
-    pub(crate) fn serve(&self, source: Acceptor, options: &Options) -> Result<Listener> {
+    pub(crate) fn serve(
+        &self,
+        source: Acceptor,
+        options: &Options,
+        host: Option<Box<dyn Host>>,
+    ) -> Result<Listener> {
         let (address, backlog) = (source.local_address(), Arc::<Backlog>::default());
         let (home, freedom) = self.start();
         let device = (self.shared()).with(|it| it.rails().device_at(home, freedom, address.ip()));
@@ -64,6 +78,7 @@ impl Node {
             self.note_use(&device);
         }
         let task = AcceptTask {
+            host,
             listening: Listening {
                 ip: address.ip(),
                 serves_all: options.serves_all_devices,

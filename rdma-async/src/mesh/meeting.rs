@@ -286,6 +286,7 @@ impl<'a> Meeting<'a> {
         (self.node).serve(
             Acceptor::bind_everywhere(port, self.options.handshake.on(self.node.start().0))?,
             &self.options.clone().all_devices(),
+            None,
         )
     }
 

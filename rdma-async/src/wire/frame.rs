@@ -30,6 +30,7 @@ const RELEASE: u8 = 15;
 const RECALL: u8 = 16;
 const PROBE: u8 = 17;
 const PART: u8 = 18;
+const TAG: u8 = 19;
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
@@ -101,6 +102,8 @@ pub(crate) enum LeaseFrame {
     Release(Release),
     /// The owner wants its memory back.
     Recall,
+    /// That of the offer which follows.
+    Tag(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -253,6 +256,7 @@ impl LeaseFrame {
             Self::Renewed(renewed) => Head::new(RENEWED, renewed.into(), [id]),
             Self::Release(why) => Head::new(RELEASE, why as u8, [id]),
             Self::Recall => Head::new(RECALL, 0, [id]),
+            Self::Tag(tag) => Head::new(TAG, 0, [id, tag]),
         }
     }
 
@@ -294,6 +298,7 @@ impl LeaseFrame {
                 Self::Release(*reasons.get(usize::from(header.flag)).ok_or(MALFORMED)?)
             }
             RECALL => Self::Recall,
+            TAG => Self::Tag(word(rest)?),
             _ => return Err(MALFORMED),
         })
     }

@@ -4,6 +4,8 @@ mod flow;
 mod frame;
 mod hello;
 mod job;
+mod peering;
+mod record;
 
 pub(crate) use flow::{Flow, Refund};
 pub(crate) use frame::{
@@ -12,6 +14,12 @@ pub(crate) use frame::{
 };
 pub(crate) use hello::Hello;
 pub(crate) use job::{JobId, OTHER_JOB};
+
+pub(crate) use peering::{Answer, LaneName, Purpose, Secret};
+pub(crate) use record::{
+    MAX_MESSAGE, MAX_POOLS, MAX_RAILS, MAX_TAG, MAX_TRANSFERS, Outcome, Record, RecordStream,
+    RegionKey,
+};
 
 /// How the peer broke the protocol.
 pub(crate) type Violation = &'static str;

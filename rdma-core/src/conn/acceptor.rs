@@ -1,6 +1,6 @@
 //! Where requests to connect come from: the TCP handshake or rdma_cm.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use super::neighbour::Neighbour;
 use super::socket::{Handshake, Socket};
 #[cfg(feature = "cm")]
 use crate::cm;
-use crate::{Error, Incoming, Listener, QueuePair, Result, wait};
+use crate::{Device, Error, Incoming, Listener, QueuePair, Result, wait};
 
 /// Listens for either handshake.
 #[derive(Debug)]
@@ -64,6 +64,27 @@ impl Acceptor {
             #[cfg(feature = "cm")]
             Source::Cm(listener, _) => listener.local_address(),
         }
+    }
+
+    /// The same, but for a wildcard it gives this host's address on its default route, or else that of
+    /// `device`, or else the loopback. Nothing is sent.
+    pub fn reachable_address(&self, device: &Device) -> SocketAddr {
+        let bound: SocketAddr = self.local_address();
+        if !bound.ip().is_unspecified() {
+            return bound;
+        }
+        // These addresses are kept for documentation, so only a default route leads to them.
+        let routed = |far: &str| -> Option<IpAddr> {
+            let socket: UdpSocket = UdpSocket::bind((bound.ip(), 0)).ok()?;
+            socket.connect((far, 9)).ok()?;
+            Some(socket.local_addr().ok()?.ip().to_canonical())
+        };
+        let is_own =
+            |ip: &IpAddr| UdpSocket::bind((*ip, 0)).is_ok() && (ip.is_ipv4() || bound.is_ipv6());
+        let gids = device.usable_gids().unwrap_or_default().into_iter();
+        let ip: Option<IpAddr> = (["203.0.113.1", "2001:db8::1"].into_iter().find_map(routed))
+            .or_else(|| gids.map(|entry| entry.gid.ip()).find(is_own));
+        SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), bound.port())
     }
 
     /// Does a bounded amount of work without blocking.

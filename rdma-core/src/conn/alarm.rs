@@ -42,6 +42,19 @@ impl Alarm {
         Ok(alarm)
     }
 
+    pub(super) fn failed_device(&self) -> Option<Device> {
+        self.raised.get().map(|_| self.device.clone())
+    }
+
+    /// Tells whether it was on that opening of a device.
+    pub(super) fn stop_if_on(&self, device: &Device) -> bool {
+        let is_on: bool = self.device.as_raw() == device.as_raw();
+        if is_on {
+            self.watcher.remove(device.event_descriptor());
+        }
+        is_on
+    }
+
     /// Follows the token. After an error that is not reported again.
     #[cold]
     pub(super) fn check(&self) -> Result<()> {
@@ -56,7 +69,11 @@ impl Alarm {
             }
             None => match read {
                 Ok(()) => return Ok(()),
-                Err(error) => error,
+                Err(error) => {
+                    self.raised
+                        .get_or_init(|| ("its events cannot be read", None));
+                    error
+                }
             },
         };
         self.watcher.remove(self.device.event_descriptor());

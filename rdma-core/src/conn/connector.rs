@@ -82,6 +82,8 @@ pub(crate) struct Seed {
     pub(super) secret: RandomState,
     /// The silence that the engine tolerates.
     pub(super) timeout: Duration,
+    /// From [`port_of`](super::features::port_of).
+    pub(super) port: (usize, u8),
     pub(super) second: Option<Second>,
 }
 
@@ -282,7 +284,7 @@ impl Connector {
             let (short, _) = self.dial.handshake.data_limits();
             let stays_short: bool = self.dial.stays_short && data.len() <= short;
             let limit: usize = if stays_short { short } else { MAX_DATA };
-            let whom = (address, seed.timeout);
+            let whom = (address, seed.timeout, seed.port);
             self.trailer = Trailer::append(&mut data, limit, seed.features, &seed.secret, whom);
             if let Some(second) = seed.second {
                 self.trailer.offer(second, &mut data, limit);

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{QueueAddress, QueuePair};
+use crate::{Device, QueueAddress, QueuePair};
 
 bitflags::bitflags! {
     /// What a side understands. A feature is used only if both have it.
@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const LENT_MESSAGES = 1 << 4;
         /// In a mesh, it takes the parts of broadcasts and all-gathers.
         const PARTS = 1 << 5;
+        /// In `net`, an offer may have a tag.
+        const TAGS = 1 << 6;
         /// An RPC payload may be granted in pieces, as the server asks for them.
         const PIECES = 1 << 8;
         /// An RPC listener has further call slots, for streams. Only one with streams announces it.
@@ -45,6 +47,12 @@ impl Features {
         );
         self
     }
+}
+
+/// It goes into a token, because a heartbeat says nothing of the way through other ports.
+pub(super) fn port_of(queue_pair: &QueuePair) -> (usize, u8) {
+    let device: &Device = queue_pair.domain().device();
+    (device.as_raw().addr(), device.port_number())
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -142,6 +150,11 @@ impl Trailer {
     /// Whether this peer, in a mesh, takes the parts of broadcasts and all-gathers.
     pub fn takes_parts(&self) -> bool {
         self.features.contains(Features::PARTS)
+    }
+
+    /// Whether this peer, in `net`, takes the tags of offers.
+    pub fn takes_tags(&self) -> bool {
+        self.features.contains(Features::TAGS)
     }
 
     /// Whether this peer, in RPC, moves payloads in pieces.

@@ -30,8 +30,10 @@ mod spinner;
 mod target;
 mod timers;
 
-pub use crate::connect::is_out_of_descriptors;
+pub use crate::connect::{is_out_of_descriptors, printable};
 pub use crate::device::default_peer_timeout;
+pub use crate::grant::Exposed;
+pub use crate::memory::Location;
 pub use acceptor::{Acceptor, Request};
 pub use bulk::{piece, remote_piece};
 pub use clock::now;

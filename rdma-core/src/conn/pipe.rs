@@ -185,6 +185,13 @@ impl Pipe {
         self.place.is_sharing
     }
 
+    /// For one that does not share. After its close, the result tells whether its queue pair has
+    /// stopped, so that no byte moves through it any more.
+    pub fn proof_of_end(&self) -> impl Fn() -> bool + use<> {
+        let windows = self.queue_pair.windows().clone();
+        move || !windows.runs_on.load(Ordering::Relaxed)
+    }
+
     /// The same for all open pipes between two engines.
     #[inline]
     pub fn peer_id(&self) -> u64 {

@@ -13,7 +13,7 @@ use super::acceptor::Request;
 use super::alarm::Alarm;
 use super::clock::{Tick, now};
 use super::connector::{Connector, Detour, Dial, Seed};
-use super::features::{Features, Second, Trailer};
+use super::features::{Features, Second, Trailer, port_of};
 use super::heap;
 use super::peers::{PeerId, Peers, Verdict};
 use super::pipe::{Acceptance, Pipe, PipeState};
@@ -47,6 +47,8 @@ const TRIM_PIPES: usize = 32;
 pub struct Poller {
     watcher: Arc<Watcher>,
     alarms: Vec<Arc<Alarm>>,
+    /// Whether a device has had events since that was last asked.
+    has_device_news: bool,
     /// Chooses the device for each peer.
     pub rails: Rails,
     last_look: Tick,
@@ -150,6 +152,7 @@ impl Poller {
         let mut poller: Self = Self {
             watcher: Arc::new(Watcher::new()?),
             alarms: Vec::new(),
+            has_device_news: false,
             rails: Rails::default(),
             last_look: Tick::default(),
             alert_ticks: 0,
@@ -168,7 +171,7 @@ impl Poller {
         (channels.try_for_each(|channel| poller.watch_channel(channel))).map(|()| poller)
     }
 
-    /// Lets `queues` make pipes on `device` too. Its failure then stops the engine as the first's does.
+    /// Lets `queues` make pipes on `device` too.
     pub fn add_device(&mut self, queues: &mut Queues, device: &Device) -> Result<()> {
         if queues.channel_of(device).is_none() {
             let channel: CompletionChannel = CompletionChannel::new(device)?;
@@ -176,6 +179,24 @@ impl Poller {
             queues.channels().push(channel);
         }
         Ok(())
+    }
+
+    /// The device whose failure has made a look fail.
+    pub fn failed_device(&self) -> Option<Device> {
+        self.alarms.iter().find_map(|alarm| alarm.failed_device())
+    }
+
+    /// Goes on without any port of `device`, and gives what is to be dropped. Close its pipes next.
+    pub fn remove_device(&mut self, queues: &mut Queues, device: &Device) -> impl Send + use<> {
+        self.alarms.retain(|alarm| !alarm.stop_if_on(device));
+        (queues.channel_of(device)).inspect(|channel| self.watcher.remove(channel));
+        self.look_again();
+        queues.take_those_of(device)
+    }
+
+    /// Tells whether a device has had events, such as a port going down, since this was last asked.
+    pub fn take_device_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_device_news)
     }
 
     fn watch_channel(&mut self, channel: &CompletionChannel) -> Result<()> {
@@ -246,7 +267,7 @@ impl Poller {
 
     /// Collects a bounded number of events from the sockets and the timers, and tells whether any
     /// wait. Take them all before the next look. After an error, such as a failure of the device, the
-    /// engine must stop.
+    /// engine must stop, or [remove](Self::remove_device) that device.
     pub fn look(&mut self) -> Result<bool> {
         let tick = Tick::now();
         if std::mem::replace(&mut self.last_look, tick) != tick {
@@ -261,6 +282,7 @@ impl Poller {
             key => (self.events).push_back(Event::Pipe(key, Signal(Cause::Readable))),
         })?;
         if has_device_news {
+            self.has_device_news = true;
             self.alarms.iter().try_for_each(|alarm| alarm.check())?;
         }
         if !self.events.is_empty() {
@@ -270,7 +292,7 @@ impl Poller {
         if (self.expire_timers() == TIMERS_PER_LOOK) | (ready == Watcher::BATCH) {
             self.look_again();
         }
-        Ok(!self.events.is_empty())
+        Ok(has_device_news || !self.events.is_empty())
     }
 
     /// The next event of the last look.
@@ -314,6 +336,7 @@ impl Poller {
             features: Features::USUAL.on(&pipe.queue_pair),
             secret: self.secret.clone(),
             timeout,
+            port: port_of(&pipe.queue_pair),
             second: (pipe.second.as_ref()).map(|second| Second::of(&second.queue_pair)),
         });
         let rails: Vec<Rail> = self.rails.alternatives(&pipe.queue_pair, dial.freedom);
@@ -370,7 +393,8 @@ impl Poller {
     ) -> Result<()> {
         let (_, limit) = request.handshake().data_limits();
         let own = terms.map_or_else(Trailer::default, |terms| {
-            let whom = (terms.trailer.token, terms.timeout, terms.peer_timeout);
+            let timeouts: [Duration; 2] = [terms.timeout, terms.peer_timeout];
+            let whom = (terms.trailer.token, timeouts, port_of(&pipe.queue_pair));
             let features = self.accepts_with.on(&pipe.queue_pair);
             Trailer::append(&mut hello, limit, features, &self.secret, whom)
         });

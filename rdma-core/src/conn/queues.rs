@@ -256,6 +256,28 @@ impl Queues {
         std::mem::take(&mut self.queues)
     }
 
+    /// Follows an error, and finds the device that gives it again.
+    #[cold]
+    pub fn failed_device(&mut self, consumer: &mut impl Consumer) -> Option<Device> {
+        let mut channels = self.channels.iter();
+        if let Some(channel) = channels.find(|it| it.next_event(Duration::ZERO).is_err()) {
+            return Some(channel.device().clone());
+        }
+        self.queues.iter_mut().flatten().find_map(|queue| {
+            let works: bool =
+                queue.completions.arm().is_ok() && queue.poll_in_place(consumer).is_ok();
+            (!works).then(|| queue.device.clone())
+        })
+    }
+
+    /// The places of the queues stay empty until their pipes have been closed, which comes next.
+    pub(super) fn take_those_of(&mut self, device: &Device) -> impl Send + use<> {
+        let is_it = |other: &Device| other.as_raw() == device.as_raw();
+        self.channels.retain(|channel| !is_it(channel.device()));
+        let queues = self.queues.iter_mut();
+        Vec::from_iter(queues.filter_map(|queue| queue.take_if(|queue| is_it(&queue.device))))
+    }
+
     pub(super) fn channels(&mut self) -> &mut Vec<CompletionChannel> {
         &mut self.channels
     }

@@ -28,5 +28,4 @@ pub use liveness::{Liveness, Pulse};
 pub(crate) use offer::{Cause, MAX_PORTS, OfferedPort, PortKind};
 pub(crate) use watcher::Watcher;
 pub(crate) use wire::MAX_DATA;
-#[cfg(feature = "cm")]
-pub(crate) use wire::printable;
+pub use wire::printable;

@@ -153,7 +153,7 @@ fn version_of(kind: u8) -> u8 {
 }
 
 /// A peer's text, with its control characters escaped so that it can go into a log.
-pub(crate) fn printable(bytes: &[u8]) -> String {
+pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::new();
     for character in String::from_utf8_lossy(bytes).chars() {
         match character.is_control() {

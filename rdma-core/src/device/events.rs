@@ -5,6 +5,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -92,7 +93,7 @@ pub(crate) trait FailureListener: Send + Sync {
 
 /// Events are acknowledged as they are read, so destroying an object never waits for one.
 #[derive(Default)]
-pub(super) struct EventLog(Mutex<Log>);
+pub(super) struct EventLog(Mutex<Log>, AtomicBool);
 
 #[derive(Default)]
 struct Log {
@@ -128,6 +129,18 @@ impl Device {
             }
             log.unread.pop_front()
         })
+    }
+
+    /// Notes that an engine has given this opening of the device up.
+    #[doc(hidden)]
+    pub fn mark_failed(&self) {
+        self.context().events().1.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether one has.
+    #[doc(hidden)]
+    pub fn has_failed(&self) -> bool {
+        self.context().events().1.load(Ordering::Relaxed)
     }
 
     /// Moves the descriptor's events to the log, where they wait for the program.

@@ -156,6 +156,22 @@ impl Device {
         Arc::ptr_eq(&self.context, &other.context) && self.port == other.port
     }
 
+    /// What [`open`](Self::open) takes to open the same port again.
+    #[doc(hidden)]
+    pub fn selector(&self) -> String {
+        let index: String = self
+            .gid_index
+            .map_or_else(String::new, |it| format!(":{it}"));
+        format!("{}:{}{index}", self.name(), self.port)
+    }
+
+    /// Whether the completion of a write proves that its bytes are in the peer's memory. A NIC
+    /// acknowledges them before that, and siw before it has sent them.
+    #[doc(hidden)]
+    pub fn places_before_completing(&self) -> bool {
+        !self.limits().pins_queues && !self.limits().is_iwarp
+    }
+
     /// Whether it is `soft0`, or one of its siblings.
     #[doc(hidden)]
     pub fn is_software(&self) -> bool {

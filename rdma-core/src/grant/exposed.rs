@@ -9,7 +9,7 @@ use crate::{Error, Result};
 /// A range that is only ever touched atomically. Writes take `&mut self`, so our own accesses of
 /// different sizes never race with each other.
 #[derive(Debug)]
-pub(super) struct Exposed {
+pub struct Exposed {
     start: *mut u8,
     len: usize,
     writable: bool,
@@ -24,7 +24,7 @@ impl Exposed {
     /// # Safety
     /// Whenever a method is called, the range must be mapped and have no references to it, other
     /// than shared ones if it is not `writable`.
-    pub(super) unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
+    pub unsafe fn new(start: *mut u8, len: usize, writable: bool) -> Self {
         Self {
             start,
             len,
@@ -41,7 +41,11 @@ impl Exposed {
         }
     }
 
-    pub(super) fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+    /// Copies the bytes at `offset` out.
+    ///
+    /// # Errors
+    /// The range is out of bounds.
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         let (head, words, tail) = self.atomics(offset, target.len())?;
         let (target_head, rest) = target.split_at_mut(head.len());
         let (target_words, target_tail) = rest.split_at_mut(words.len() * 8);
@@ -58,7 +62,11 @@ impl Exposed {
         Ok(())
     }
 
-    pub(super) fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+    /// Copies `source` in at `offset`.
+    ///
+    /// # Errors
+    /// The range is out of bounds, or is not writable.
+    pub fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<()> {
         self.check_writable()?;
         let (head, words, tail) = self.atomics(offset, source.len())?;
         let (source_head, rest) = source.split_at(head.len());

@@ -5,7 +5,7 @@ mod issue;
 
 use std::sync::Arc;
 
-use exposed::Exposed;
+pub use exposed::Exposed;
 
 use crate::memory::Registration;
 use crate::queue::{WindowId, WindowKind, Windows};

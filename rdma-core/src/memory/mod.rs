@@ -17,7 +17,7 @@ mod sink;
 pub use arena::Arena;
 pub use block::{Block, Home};
 pub use buffer::Buffer;
-pub use device_buffer::DeviceBuffer;
+pub use device_buffer::{DeviceBuffer, Location};
 pub use frozen::Frozen;
 pub use operand::Memory;
 pub(crate) use operand::{Segment, Usage};

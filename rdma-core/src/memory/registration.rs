@@ -172,11 +172,16 @@ impl Registration {
 }
 
 /// A registration and what owns its memory, which is dropped only once the device has let go.
-pub(super) struct Registered<T>(Option<(Registration, T)>);
+pub(super) struct Registered<T>(Option<(Option<Registration>, T)>);
 
 impl<T> Registered<T> {
     pub(super) fn new(registration: Registration, owner: T) -> Self {
-        Self(Some((registration, owner)))
+        Self(Some((Some(registration), owner)))
+    }
+
+    /// For an owner that keeps a registration of its own.
+    pub(super) fn by_itself(owner: T) -> Self {
+        Self(Some((None, owner)))
     }
 
     pub(super) fn owner(&self) -> Option<&T> {
@@ -186,7 +191,7 @@ impl<T> Registered<T> {
     /// Deregisters, and gives the owner unless it had to be leaked.
     pub(super) fn release(&mut self) -> Option<T> {
         let (registration, owner) = self.0.take()?;
-        if registration.deregister() {
+        if registration.is_none_or(Registration::deregister) {
             return Some(owner);
         }
         std::mem::forget(owner);

@@ -28,6 +28,7 @@ pub struct QueuePairBuilder {
     pub(super) fabric: Fabric,
     pub(super) receiver_not_ready_retries: u8,
     pub(super) queue_key: u32,
+    pub(super) serves_peer: bool,
     memory_windows: bool,
     trust_windows: bool,
     pub(super) user_data: u64,
@@ -47,6 +48,7 @@ impl Default for QueuePairBuilder {
             fabric: Fabric::default(),
             receiver_not_ready_retries: 7,
             queue_key: 0x1111_1111,
+            serves_peer: true,
             memory_windows: true,
             trust_windows: false,
             user_data: 0,
@@ -199,6 +201,13 @@ impl QueuePairBuilder {
             memory_windows,
             ..self
         }
+    }
+
+    /// Has it refuse the peer's reads, writes and atomics, whatever their key. iWARP ignores this.
+    #[doc(hidden)]
+    pub fn refuse_remote_access(mut self) -> Self {
+        self.serves_peer = false;
+        self
     }
 
     /// Uses windows even where they are not [bounded](crate::Limits::windows_are_bounded).

@@ -4,6 +4,7 @@
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rdma_sys_gen as sys;
 
@@ -212,6 +213,7 @@ impl Drop for RawQueuePair {
         if !context.destroyed("ibv_destroy_qp", unsafe {
             context.verbs().ibv_destroy_qp(self.raw.as_ptr())
         }) {
+            self.windows.runs_on.store(!stopped, Ordering::Relaxed);
             std::mem::forget((
                 self.parents.take(),
                 std::mem::take(&mut self.reservations),

@@ -133,6 +133,7 @@ impl<T: Transport> QueuePair<T> {
         let datagrams = T::CODE == sys::IBV_QPT_UD;
         // Keys decide what a peer can reach, and only grants have remote keys.
         let rights = match T::CODE {
+            _ if !self.settings().serves_peer && !device.limits().is_iwarp => Rights::empty(),
             sys::IBV_QPT_UC => Rights::WRITE,
             _ if device.limits().atomics => Rights::all(),
             _ => Rights::READ_WRITE,

@@ -7,6 +7,7 @@
 #![allow(unsafe_code, reason = "calls verbs")]
 
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, MutexGuard};
 
 use rdma_sys_gen as sys;
@@ -38,6 +39,8 @@ pub(crate) struct WindowId {
 pub(crate) struct Windows {
     domain: ProtectionDomain,
     table: Mutex<Table>,
+    /// Set if the device would neither stop nor destroy the queue pair.
+    pub(crate) runs_on: AtomicBool,
 }
 
 #[derive(Debug, Default)]
@@ -100,6 +103,7 @@ impl Windows {
     pub(crate) unsafe fn new(domain: &ProtectionDomain, queue_pair: NonNull<sys::ibv_qp>) -> Self {
         Self {
             domain: domain.clone(),
+            runs_on: AtomicBool::new(false),
             table: Mutex::new(Table {
                 queue_pair: Some(queue_pair),
                 ..Table::default()

@@ -9,6 +9,24 @@ use rdma_core::{MemoryOptions, ProtectionDomain};
 pub(crate) use mapping::HUGE_PAGE;
 pub(crate) use source::Source;
 
+/// Maps `len` zeroed bytes, of the `total` that its caller is to register.
+///
+/// # Errors
+/// The system has no room for them.
+pub fn map_zeroed(
+    len: usize,
+    total: usize,
+    numa_node: Option<u32>,
+) -> rdma_core::Result<impl AsMut<[u8]> + Send + Sync + use<>> {
+    // Huge pages are faulted in at once, which memory that is bound to be refused must not be.
+    let pages: Pages = match total <= rdma_core::ledger::read_limit() {
+        true => Pages::TransparentHuge,
+        false => Pages::Plain,
+    };
+    mapping::Mapping::new(len, 1, pages, numa_node)
+        .map_err(|cause| rdma_core::Error::io(format!("map {len} bytes"), cause))
+}
+
 /// A kind of page, from the smallest to the most reliably large.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]

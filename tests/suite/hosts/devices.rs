@@ -135,10 +135,18 @@ async fn clients_of_each_kind() {
 
 /// Starts the servers on the other guest. `settings` are variables, as a shell takes them.
 pub fn serve(network: &mut Network, port: u16, settings: &str) {
+    play_there(
+        network,
+        "servers_of_each_kind",
+        &format!("{settings} PORT={port}"),
+    );
+}
+
+pub fn play_there(network: &mut Network, role: &str, settings: &str) {
     let suite = std::env::current_exe().unwrap();
     let suite = suite.to_str().unwrap().replace('\'', r"'\''");
     network.there(&format!(
-        "{settings} PORT={port} RDMA_TEST_ROLE=servers_of_each_kind timeout 300 '{suite}' >/dev/null & \
+        "{settings} RDMA_TEST_ROLE={role} timeout 400 '{suite}' >/dev/null & \
          echo $! >>$TMPDIR/servers"
     ));
 }

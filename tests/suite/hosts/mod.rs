@@ -2,6 +2,7 @@
 
 mod check;
 mod devices;
+mod fences;
 mod network;
 pub mod other_host;
 pub mod traffic;
@@ -34,7 +35,7 @@ pub fn in_two_guests() -> bool {
 }
 
 pub fn peers() -> Vec<Role> {
-    [other_host::PEERS, devices::PEERS].concat()
+    [other_host::PEERS, devices::PEERS, fences::PEERS].concat()
 }
 
 fn without_leaks(body: impl AsyncFn()) {
@@ -258,6 +259,10 @@ fn check_names_the_cause_of_each_misconfiguration() {
     });
 }
 
+fn transfers_land_nothing_after_a_fence_while_peers_freeze_and_rails_die() {
+    between_hosts(PATIENCE, async |network, _| fences::soak(network).await);
+}
+
 fn a_host_that_dies_without_warning_fails_everything_in_time() {
     between_hosts(PEER_TIMEOUT, async |network, endpoint| {
         let traffic = Traffic::open(endpoint, THERE_V6, PEER_TIMEOUT).await;
@@ -279,5 +284,6 @@ roles!(TESTS:
     each_side_uses_the_nic_and_the_address_that_reach_the_other,
     one_address_takes_clients_with_and_without_a_nic_even_under_loss,
     check_names_the_cause_of_each_misconfiguration,
+    transfers_land_nothing_after_a_fence_while_peers_freeze_and_rails_die,
     a_host_that_dies_without_warning_fails_everything_in_time,
 );

@@ -13,7 +13,7 @@ pub const HELLO: &[u8] = b"RNET\x01\x20\0\0\x10\0\0\0\0\x10\0\0\0\0\x40\0\0\0\0\
 /// It follows a script's hello, and announces lent messages.
 const TRAILER: &[u8] = b"\x10\0\0\0\0\0\0\0\0\0\0\0";
 /// How many words each kind of frame has.
-pub const WORDS: [usize; 19] = [0, 0, 1, 0, 0, 3, 0, 0, 0, 1, 4, 5, 1, 1, 1, 1, 1, 2, 2];
+pub const WORDS: [usize; 20] = [0, 0, 1, 0, 0, 3, 0, 0, 0, 1, 4, 5, 1, 1, 1, 1, 1, 2, 2, 2];
 const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_STEPS: usize = 24;
 

@@ -17,6 +17,7 @@ mod mesh;
 mod messages;
 mod ordering;
 mod paged;
+pub mod peers;
 mod rendezvous;
 pub mod rig;
 mod scale;
@@ -36,6 +37,7 @@ pub fn tests() -> Vec<Role> {
         transfers::TESTS,
         zero_copy::TESTS,
         paged::TESTS,
+        &peers::tests(),
         ordering::TESTS,
         leases::TESTS,
         lapsing::TESTS,
@@ -54,5 +56,5 @@ pub fn tests() -> Vec<Role> {
 }
 
 pub fn peers() -> Vec<Role> {
-    [liveness::PEERS, mesh::PEERS, jobs::PEERS].concat()
+    [liveness::PEERS, mesh::PEERS, jobs::PEERS, &peers::peers()].concat()
 }

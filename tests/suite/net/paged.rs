@@ -1,4 +1,4 @@
-//! Paged writes, on one connection and striped.
+//! Paged reads and writes, on one connection and striped.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -125,6 +125,67 @@ fn a_striped_write_gives_one_notice() {
     });
 }
 
+fn pages_are_read_on_one_connection_and_on_stripes() {
+    on_each_runtime(async || {
+        let (client, server) = (Node::new().unwrap(), Node::new().unwrap());
+        let (reader, owner) = stripes([(&client, &server); 3]).await;
+        let (source, pages, expected) = shuffle(3);
+        let _offer = owner
+            .offer(holding(&owner.lanes()[0], &source), Rights::READ)
+            .await
+            .unwrap();
+        let (remote, lane) = (reader.next_offer().await.unwrap(), &reader.lanes()[1]);
+        let read = async |is_striped, pages: &[Page]| {
+            let (target, pages) = (holding(lane, &vec![7; BYTES + 3]), pages.iter().copied());
+            match is_striped {
+                true => reader.read_pages(target, &remote, pages).await,
+                false => lane.read_pages(target, &remote, pages).await,
+            }
+        };
+        for is_striped in [false, true] {
+            assert!(
+                read(is_striped, &pages).await.unwrap()[..] == [&expected[..], &[7; 3]].concat()
+            );
+            for (bad, cause) in [
+                (Page::new(BYTES, 8, 1), "lies outside"),
+                (Page::new(0, BYTES as u64, 4), "lies outside"),
+                (Page::new(100, 7, 2), "overlap"),
+            ] {
+                let refused = read(is_striped, &[Page::new(0, 0, 8), bad])
+                    .await
+                    .unwrap_err();
+                assert_mentions(&refused, cause);
+                assert!(refused.memory.unwrap()[..] == vec![7; BYTES + 3]);
+            }
+        }
+        let frozen = lane
+            .read_pages(holding(lane, b"x").freeze(), &remote, [])
+            .await;
+        assert_mentions(frozen.unwrap_err(), "into a `Buffer`");
+        let foreign = lane
+            .read_pages(holding(&owner.lanes()[0], b"x"), &remote, [])
+            .await;
+        assert_mentions(foreign.unwrap_err(), "another protection domain");
+    });
+}
+
+fn offers_carry_their_tags() {
+    on_one_runtime(async || {
+        let (client, server) = (Node::new().unwrap(), Node::new().unwrap());
+        let (holder, owner) = stripes([(&client, &server); 3]).await;
+        let (lane, rights) = (&owner.lanes()[0], Rights::READ);
+        let _offers = [
+            lane.offer_tagged(holding(lane, b"a"), rights, u64::MAX)
+                .await,
+            lane.offer(holding(lane, b"b"), rights).await,
+            owner.offer_tagged(holding(lane, b"c"), rights, 0).await,
+        ];
+        for tag in [Some(u64::MAX), None, Some(0)] {
+            assert_eq!(holder.next_offer().await.unwrap().tag(), tag);
+        }
+    });
+}
+
 fn an_offer_of_stripes_works_on_each_of_their_lanes_and_on_no_other_connection() {
     on_one_runtime(async || {
         let (here, there) = (Node::new().unwrap(), Node::new().unwrap());
@@ -232,6 +293,8 @@ roles!(TESTS:
     thousands_of_pages_have_landed_when_their_one_notice_comes,
     raw_mode_ends_pages_with_an_immediate,
     a_striped_write_gives_one_notice,
+    pages_are_read_on_one_connection_and_on_stripes,
+    offers_carry_their_tags,
     an_offer_of_stripes_works_on_each_of_their_lanes_and_on_no_other_connection,
     dma_bufs_are_striped_across_devices_and_the_notice_waits_for_the_slowest,
     a_long_read_lands_in_a_dma_buf,

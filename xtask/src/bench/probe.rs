@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -25,6 +26,8 @@ pub enum Probe {
     Alone(&'static str),
     /// One with a server and a client.
     Pair(&'static str),
+    /// One between pools of [`pool_bytes`], whose number its name gets.
+    Pools(&'static str),
     /// One that also needs the C loop.
     InC(&'static str),
     /// A package of `benches/peers`, and its workload.
@@ -51,6 +54,9 @@ pub enum Perftest {
     Latency,
     /// The program, and the size of a message.
     Bandwidth(&'static str, u32),
+    /// The program with messages of [`pool_bytes`], counted in pages of this size. It has no other way
+    /// to cover that much memory.
+    OverPool(&'static str, u32),
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +71,7 @@ impl Probe {
     pub fn obstacle(self, rig: &Rig) -> Option<String> {
         let on_verbs = || (rig.device.name == SOFT_DEVICE).then(Hosts::obstacle)?;
         match self {
+            Self::Pools(_) => memory_obstacle(),
             Self::Alone(_) | Self::Pair(_) | Self::PercentOfCore(_) => None,
             Self::Unpinned(_) | Self::Busy(_) => None,
             Self::InC(_) => rig.programs.c_loop().err().map(String::from),
@@ -93,6 +100,10 @@ impl Probe {
             }
             Self::Pair(workload) => {
                 run_pair(rig, workload, |cpus| Ok(rig.pinned(cpus, &programs.probe)))
+            }
+            Self::Pools(workload) => {
+                let workload: String = format!("{workload}-{}", pool_bytes(rig));
+                run_pair(rig, &workload, |cpus| Ok(rig.pinned(cpus, &programs.probe)))
             }
             Self::InC(workload) => run_pair(rig, workload, |cpus| {
                 let library = programs.c_loop().map_err(|why| anyhow!("{why}"))?;
@@ -124,6 +135,21 @@ impl Probe {
         );
         Ok(sample)
     }
+}
+
+/// A run that only shows that all works gets a smaller one, because perftest takes long to fill it.
+fn pool_bytes(rig: &Rig) -> u32 {
+    if rig.time < Duration::from_millis(200) {
+        32 << 20
+    } else {
+        1 << 30
+    }
+}
+
+fn memory_obstacle() -> Option<String> {
+    let limit: Option<u64> = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    (!rustix::process::geteuid().is_root() && limit.is_some_and(|bytes| bytes < 3 << 30))
+        .then(|| "its pools need root, or `ulimit -l unlimited`".into())
 }
 
 fn run_pair(
@@ -224,12 +250,21 @@ impl Perftest {
                 let row = Self::run(rig, program, &format!("-N -s {size} -n {count}"))?;
                 Ok(rate(column(&row, 3)? * MIB / f64::from(size)))
             }
+            Self::OverPool(program, page) => {
+                let size: u32 = pool_bytes(rig);
+                let count: u64 =
+                    (NOMINAL_BYTES * rig.time.as_secs_f64() / f64::from(size)).max(5.0) as u64;
+                let row = Self::run(rig, program, &format!("-N -s {size} -n {count}"))?;
+                Ok(rate(column(&row, 3)? * MIB / f64::from(page)))
+            }
         }
     }
 
     fn run(rig: &Rig, program: &str, arguments: &str) -> Result<Vec<f64>> {
         let side = |cpus| -> Result<Command> {
             let (mut command, device) = (rig.pinned_on_verbs(cpus, program)?, &rig.device);
+            // In its namespace it has no privilege. Any profile ends the default of an InfiniBand port.
+            command.env("RDMA_SOFT_PROFILE", "infiniband,no-memlock");
             command.args(["-F", "-d", &device.name]);
             command.args(device.port.iter().flat_map(|port| ["-i", port]));
             command.args(device.gid.iter().flat_map(|gid| ["-x", gid]));

@@ -45,6 +45,7 @@ const LONG_TESTS: &[&str] = &[
     "--skip=chunk_store::",
     "--skip=hosts::check_",
     "--skip=hosts::one_address_",
+    "--skip=hosts::transfers_",
 ];
 
 /// A short run on siw leaves these out too.

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "calls verbs")]
 
+mod sharing;
+
 use std::any::Any;
 use std::fmt;
 use std::ops::Range;
@@ -11,9 +13,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rdma_sys_gen as sys;
 
+pub use sharing::Location;
+
 use super::registration::{Keys, Registered};
 use super::{Memory, MemoryOptions, Registration};
-use crate::{Device, Error, ProtectionDomain, Result};
+use crate::{Buffer, Device, Error, ProtectionDomain, Result};
 
 /// Registered memory with no byte view: a GPU's, a dma-buf, or the RDMA device's own.
 ///
@@ -45,6 +49,8 @@ enum Backing {
     OnDevice(OnDevice),
     /// What an iWARP read fills. No program sees such a buffer.
     Sink(Box<Memory>),
+    /// A buffer that many reads fill at once.
+    Host(Buffer),
 }
 
 struct OnDevice {
@@ -383,6 +389,11 @@ impl Backing {
                         Registration::of_range(domain, start, length, access)?,
                         start.addr() as u64,
                     ))
+                }
+                Self::Host(buffer) => {
+                    let start: *mut u8 = buffer.start().add(range.start);
+                    let registration = Registration::of_range(domain, start, length, access)?;
+                    Ok((registration, start.expose_provenance() as u64))
                 }
                 Self::DmaBuf { descriptor, offset } => {
                     // The address must agree with the offset within a page, so it is the offset.
