@@ -289,7 +289,7 @@ impl Channel {
         let is_probe: bool = completion.operation == Operation::Read && job.is_write();
         self.jobs.bytes_in_flight -= match (&job.plan, &completion.memory) {
             _ if is_probe => 0,
-            (Plan::Pages { .. } | Plan::Listed(_), Some(share)) => share.len(),
+            (Plan::Pages { .. }, Some(share)) => share.len(),
             _ => std::mem::take(&mut job.lone_bytes),
         };
         match job.plan {

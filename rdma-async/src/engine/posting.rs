@@ -9,7 +9,7 @@ use slotmap::Key;
 
 use super::jobs::{Job, JobKey, Plan};
 use super::{Channel, RECHECK, Wakeups};
-use crate::itinerary::{Itinerary, Piece};
+use crate::itinerary::{CHUNK_PIECES, Itinerary, Piece};
 use crate::pool_memory::{Loan, Registration};
 use crate::wire::{Frame, RegionKey};
 use crate::{Error, Page, Result};
@@ -188,42 +188,39 @@ impl Channel {
             .len()
             .min((batch.room() - jobs.reserve) as usize);
         let pieces: &[Piece] = &listed.itinerary.pieces[listed.pieces.start..][..count];
-        let staged: Result<()> = (pieces
-            .chunk_by(|one, next| one.local.region == next.local.region))
-        .try_for_each(|run| {
+        let (mut pages, mut completions) = ([(0, RemoteRegion::default()); CHUNK_PIECES], 0);
+        for run in pieces.chunk_by(|one, next| one.local.region == next.local.region) {
+            for (
+                page,
+                Piece {
+                    local,
+                    remote,
+                    length,
+                },
+            ) in pages.iter_mut().zip(run)
+            {
+                let (start, key): RegionKey = listed.keys[remote.region];
+                let (address, length) = (start.wrapping_add(remote.offset), *length as u64);
+                *page = (
+                    local.offset as usize,
+                    RemoteRegion {
+                        address,
+                        length,
+                        key,
+                    },
+                );
+            }
             let region: DeviceBuffer = listed
                 .local
                 .region(run[0].local.region, listed.fill.as_ref());
-            for &Piece {
-                local,
-                remote,
-                length,
-            } in run
-            {
-                let start: usize = local.offset as usize;
-                let share: DeviceBuffer =
-                    region.slice(start..start + length).ok_or(Error::Closed)?;
-                let (address, remote_key): RegionKey = listed.keys[remote.region];
-                let remote: RemoteRegion = RemoteRegion {
-                    address: address.wrapping_add(remote.offset),
-                    length: length as u64,
-                    key: remote_key,
-                };
-                let work = match is_read {
-                    true => Work::read(share, remote),
-                    false => Work::write(share, remote),
-                };
-                batch
-                    .push(work.tag(key.data().as_ffi()))
-                    .map_err(rdma_core::Error::from)?;
-                job.in_flight += 1;
-                jobs.bytes_in_flight += length;
-            }
-            Ok(())
-        });
+            completions +=
+                batch.push_pages(&region, is_read, &pages[..run.len()], key.data().as_ffi())?;
+        }
         listed.pieces.start += count;
+        // A refusal here fails the connection, whose end settles the count of requests.
+        job.in_flight += completions;
         batch.submit().map_err(rdma_core::Error::from)?;
-        staged.map(|()| listed.pieces.is_empty())
+        Ok(listed.pieces.is_empty())
     }
 
     /// Posts as many pages as fit, behind one doorbell. Tells whether none is left.

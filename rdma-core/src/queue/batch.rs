@@ -9,7 +9,7 @@ use std::mem::ManuallyDrop;
 use super::Work;
 use super::send_queue::SendQueue;
 use super::transport::{Rc, Transport};
-use crate::{Memory, Refused, Result};
+use crate::{DeviceBuffer, Memory, Refused, RemoteRegion, Result};
 
 /// Requests that reach the device in one call, with as few completion entries as possible.
 ///
@@ -63,6 +63,25 @@ impl<'a, T: Transport> Batch<'a, T> {
             Some(queue) => queue.submit(),
             None => Ok(()),
         }
+    }
+}
+
+impl Batch<'_, Rc> {
+    /// Adds a read or a write for each of `pages`: an offset in `memory`, and as many remote bytes. It
+    /// gives how many completions will carry `tag`; a failure may add others, with tag 0.
+    ///
+    /// After an error the whole batch is empty. If [`submit`](Self::submit) fails, so does the queue pair,
+    /// and it keeps the memory until it is dropped.
+    #[doc(hidden)]
+    pub fn push_pages(
+        &mut self,
+        memory: &DeviceBuffer,
+        is_read: bool,
+        pages: &[(usize, RemoteRegion)],
+        tag: u64,
+    ) -> Result<u32> {
+        let queue: &mut SendQueue = self.queue.as_mut().ok_or_else(SendQueue::missing)?;
+        queue.stage_pages(memory, is_read, pages, tag)
     }
 }
 

@@ -152,8 +152,10 @@ impl Payload {
         }
     }
 
+    /// Bytes that it holds inside move with it.
     fn is_aligned(&self) -> bool {
-        (self.unjoined()).is_some_and(|bytes| bytes.as_ptr().addr().is_multiple_of(PAGE))
+        let bytes: Option<&[u8]> = self.held_outside().and(self.unjoined());
+        bytes.is_some_and(|bytes| bytes.as_ptr().addr().is_multiple_of(PAGE))
     }
 
     /// The parts that `range` touches, each with its own bytes of it.
@@ -184,9 +186,10 @@ impl Clone for Payload {
             Some(Outside::Thawable(frozen)) => Outside::Thawable(frozen.clone()),
             Some(Outside::Counted(owner, range)) => Outside::Counted(owner.clone(), range.clone()),
             Some(Outside::List(list)) => Outside::List(list.clone()),
-            Some(Outside::Registered(buffer)) if self.is_aligned() => {
-                let mut pages = Pages::in_vector(buffer.len());
-                pages.copy_from_slice(buffer);
+            // Even if that is by chance, because pulled bytes then stay where they are.
+            _ if self.is_aligned() => {
+                let mut pages = Pages::in_vector(self.len());
+                pages.copy_from_slice(self);
                 return pages.into();
             }
             _ => return self[..].into(),
@@ -212,5 +215,22 @@ impl<P: Into<Payload>> FromIterator<P> for Payload {
             parts,
             joined: OnceLock::new(),
         })))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_that_start_at_a_page_by_chance_have_a_clone_that_does_too() {
+        // They are all kept, so that their addresses differ.
+        let payloads = Vec::from_iter((0..2000).map(|it| Payload::from(&[it as u8; PAGE][..])));
+        assert!(payloads.iter().any(Payload::is_aligned));
+        for payload in payloads {
+            let aligned = payload.into_aligned().unwrap();
+            let clone = aligned.clone();
+            assert!(clone.is_aligned() && clone[..] == aligned[..]);
+        }
     }
 }

@@ -275,6 +275,11 @@ impl DeviceBuffer {
         self.region.keys.lend_raw()
     }
 
+    #[inline]
+    pub(crate) fn local_key(&self) -> u32 {
+        self.region.keys.local
+    }
+
     pub(super) fn keys(&self) -> &Keys {
         &self.region.keys
     }

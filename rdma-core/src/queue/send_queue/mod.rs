@@ -9,6 +9,7 @@
 mod control;
 mod inline;
 mod iwarp;
+mod pages;
 mod recovery;
 
 use std::ptr::{self, NonNull};
@@ -57,6 +58,8 @@ pub(crate) struct SendQueue {
     /// The most bytes that the short ways take inline: none while it is closed.
     short_limit: usize,
     limits: SendLimits,
+    /// The id of the last request whose memory earlier ones [borrow](pages).
+    last_lender: u64,
 }
 
 // SAFETY: verbs may be called from any thread, and the pointers in `requests` are only read by the
@@ -97,6 +100,7 @@ impl SendQueue {
             unsignaled_are_awaited: false,
             closed: Some(Closed::NotConnected),
             short_limit: 0,
+            last_lender: 0,
             limits,
         }
     }

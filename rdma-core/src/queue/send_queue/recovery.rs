@@ -4,7 +4,7 @@ use std::ptr;
 
 use rdma_sys_gen as sys;
 
-use super::SendQueue;
+use super::{Closed, SendQueue};
 use crate::queue::move_to_error;
 use crate::queue::slot::{Kind, Slot};
 use crate::{Memory, Operation, Refused};
@@ -22,6 +22,15 @@ impl SendQueue {
         FailedPost { code, refused }: FailedPost,
     ) -> Result<(), Refused<Vec<Memory>>> {
         let failure = self.domain.context().check("ibv_post_send", Ok(code));
+        if (self.requests[..self.staged].iter()).any(|request| request.wr_id == self.last_lender) {
+            // Its borrowers may be live, so every slot stays until the queue pair is gone.
+            (self.staged, self.closed, self.short_limit) = (0, Some(Closed::Failed), 0);
+            self.fail();
+            return failure.map_err(|error| Refused {
+                error,
+                returned: Vec::new(),
+            });
+        }
         let Some((queued, returned)) = self.undo_from(refused) else {
             // Everything is queued, so everything must end through the completion queue.
             self.fail();
