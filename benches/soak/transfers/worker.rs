@@ -38,7 +38,7 @@ async fn obey(checker: Peer, pool: SharedPool) -> Result<()> {
             }
             Command::Freeze(time) => {
                 let script: String = format!(
-                    "kill -STOP {0}; sleep {1}; kill -CONT {0}",
+                    "exec 2>&-; kill -STOP {0}; sleep {1}; kill -CONT {0}",
                     std::process::id(),
                     time.as_secs_f64()
                 );

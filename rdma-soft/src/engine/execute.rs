@@ -192,9 +192,8 @@ impl Qp {
         let payload = inbound.link.payload_of(record);
         let lead = if datagram { GRH_LEN } else { 0 };
         if write {
-            self.target(shared, header, IBV_ACCESS_REMOTE_WRITE)?
-                .skip(inbound.offset)
-                .copy_from(payload);
+            let target: Span<'_> = self.target(shared, header, IBV_ACCESS_REMOTE_WRITE)?;
+            (shared.keys).place(|| header.key, target.skip(inbound.offset), payload);
         } else if let Some(slot) = inbound.receive {
             let queue = &shared.recv_queues[self.recv_queue];
             let (receive, list) = queue.get(slot);

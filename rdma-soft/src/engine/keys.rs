@@ -10,6 +10,9 @@ use super::table::Table;
 use crate::memory::{CopyMode, Region, Span};
 use crate::{Result, require};
 
+const VAST_REGION: usize = 256 << 20;
+const LONG_COPY: usize = 4096;
+
 pub(crate) const MAX_KEYS: u32 = (1 << 24) - 1;
 
 pub(super) const REMOTE_ACCESS: u32 = IBV_ACCESS_REMOTE_READ | REMOTE_CHANGE;
@@ -264,10 +267,21 @@ impl Keys {
         bytes: Span<'_>,
     ) -> Option<()> {
         let copy = |memory: Span<'_>, bytes: Span<'_>| {
-            memory.copy_from(bytes);
+            self.place(|| list[0].lkey, memory, bytes);
             Some(())
         };
         self.transfer(pd, list, offset, bytes, IBV_ACCESS_LOCAL_WRITE, copy)
+    }
+
+    /// Copies `bytes` into `memory` of the region with that `key`. A region that no cache holds is not
+    /// fetched only to be overwritten.
+    #[inline]
+    pub(super) fn place(&self, key: impl Fn() -> u32, memory: Span<'_>, bytes: Span<'_>) {
+        let is_vast = |entry: &Entry| matches!(&entry.kind, Kind::Region { memory, .. } if memory.span().len() >= VAST_REGION);
+        match bytes.len() >= LONG_COPY && self.entries.get(index_of(key())).is_some_and(is_vast) {
+            true => memory.fill_from(bytes, CopyMode::NonTemporal),
+            false => memory.copy_from(bytes),
+        }
     }
 
     /// Fills `room` from a list's memory, from `offset` on.
