@@ -32,6 +32,10 @@ mod software_device {}
 #[doc = include_str!("../docs/async.md")]
 mod net {}
 
+#[cfg(all(feature = "tokio", feature = "soft"))]
+#[doc = include_str!("../docs/transfers.md")]
+mod transfers {}
+
 #[cfg(all(feature = "rpc", feature = "tokio"))]
 #[doc = include_str!("../docs/tcp.md")]
 mod tcp {}

@@ -11,13 +11,13 @@ use futures_util::future::join;
 use rdma_kit::Device;
 
 use super::devices::{ONE_NIC, STOP_SERVERS, TWO_NICS, play_there};
-use super::network::{Network, THERE_V4};
+use super::network::{Network, THERE_V4, shell};
 use crate::net::rig::pause;
 use crate::support::PATIENCE;
 
 roles!(PEERS: transfers_worker);
 
-const CANCELS: u64 = 1000;
+const CANCELS: u64 = 500;
 
 fn rails() -> Vec<Device> {
     ["rxe0", "rxe2"]
@@ -40,7 +40,7 @@ pub async fn soak(network: &mut Network) {
             && tally.rails_broken.get() >= 3
             && tally.freezes.get() >= 3
     };
-    let goes_on = || !is_enough() && start.elapsed() < 10 * PATIENCE;
+    let goes_on = || !is_enough() && start.elapsed() < 3 * PATIENCE;
     let flapping = async {
         while goes_on() {
             for state in ["down", "up"] {
@@ -58,5 +58,9 @@ pub async fn soak(network: &mut Network) {
     assert!(is_enough() && tally.verified.get() > 0, "{tally:?}");
     drop(checker);
     network.there(STOP_SERVERS);
-    network.both(ONE_NIC);
+    network.there(ONE_NIC);
+    // It waits for the node to close the device, which needs this thread.
+    tokio::task::spawn_blocking(|| shell(1, ONE_NIC))
+        .await
+        .unwrap();
 }

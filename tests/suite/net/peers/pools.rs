@@ -10,7 +10,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use super::*;
 use crate::net::rig::{eventually, faults, on_one_runtime, require_soft0};
-use crate::support::{MIB, assert_mentions, limit_locked_memory};
+use crate::support::{MIB, assert_mentions, iwarp, limit_locked_memory};
 
 roles!(TESTS:
     it_is_registered_once_for_all_peers,
@@ -29,7 +29,9 @@ fn it_is_registered_once_for_all_peers() {
         let pool = filled(&owner, 1, 2 * MIB, Rights::READ);
         let target = zeroed(&users, PAGE, Rights::empty());
         let (mut peers, mut after_first) = (Vec::new(), 0);
-        for index in 0..8 {
+        // The next queue pair would start at the one offset that siw's provider takes for an error.
+        let count = if iwarp::is_used() { 4 } else { 8 };
+        for index in 0..count {
             let (user, serving) = pair_on(&users, &owner, &options()).await;
             let page = [Page::new(index * PAGE, 0, PAGE)];
             let list = share(&serving, &pool, &user)
@@ -46,7 +48,7 @@ fn it_is_registered_once_for_all_peers() {
             };
         }
         // Each has its receives at both ends.
-        let each = (registered_bytes() - after_first) / 7;
+        let each = (registered_bytes() - after_first) / (count - 1);
         assert!(each < MIB, "each further peer took {each} bytes");
     });
 }

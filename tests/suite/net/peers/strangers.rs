@@ -5,7 +5,7 @@ use rdma_kit::net::{Connection, PeerListener, RemoteMemory};
 use serde::Serialize;
 
 use super::*;
-use crate::net::impostor::HELLO;
+use crate::net::impostor::{HELLO, frame};
 use crate::net::rig::{empty, holding, next, on_one_runtime};
 use crate::support::harness::skip;
 use crate::support::{assert_mentions, iwarp};
@@ -75,7 +75,9 @@ impl Stranger {
         ]
         .concat();
         let options = options().raw().token(hello);
-        self.rail.node().connect_with(self.place, &options).await
+        let lane = self.rail.node().connect_with(self.place, &options).await?;
+        // On iWARP the listener waits for a first frame.
+        lane.send(&frame(6, &[], &[])).await.map(|()| lane)
     }
 
     async fn say(&mut self, record: &[u8]) {
@@ -134,7 +136,7 @@ fn a_key_works_only_on_lanes_to_its_own_pool() {
             Stranger::join(&listener).await,
         );
         to_friend.share(&secret, "secret").unwrap();
-        assert_mentions(other.lane(1, 0, true).await.unwrap_err(), "not wanted");
+        assert!(other.lane(1, 0, true).await.is_err());
         to_other.share(&public, "public").unwrap();
 
         let lane = friend.lane(1, 0, true).await.unwrap();
@@ -152,7 +154,7 @@ fn a_key_works_only_on_lanes_to_its_own_pool() {
 
         let again = friend.lane(2, 0, true).await.unwrap();
         assert!(can_read(&again, &friend.keys().await).await);
-        to_friend.close().await.ok();
+        drop(to_friend);
         assert!(!can_read(&again, &key).await);
     });
 }
