@@ -81,6 +81,12 @@ impl Layout {
         (Spot { region, offset }, left)
     }
 
+    /// Whether that many bytes from there lie within one region.
+    pub(crate) fn holds(&self, Spot { region, offset }: Spot, length: usize) -> bool {
+        let end: Option<u64> = offset.checked_add(length as u64);
+        region < self.regions() && end.is_some_and(|end| end <= self.0[region] - self.start(region))
+    }
+
     fn start(&self, region: usize) -> u64 {
         region.checked_sub(1).map_or(0, |before| self.0[before])
     }
@@ -128,6 +134,33 @@ impl Itinerary {
             }
         }
         Ok(itinerary)
+    }
+
+    /// One chunk, whose pieces lie end to end from these offsets in the local ring, the remote one or both.
+    pub(crate) fn through(&self, chunk: usize, [local, remote]: [Option<u64>; 2]) -> Self {
+        let Chunk { pieces, bytes } = &self.chunks[chunk];
+        let mut staged: Self = Self {
+            pieces: Vec::new(),
+            chunks: Vec::new(),
+            bytes: 0,
+            filled: self.filled.clone(),
+        };
+        let is_whole: bool = local.is_some() && remote.is_some();
+        for piece in self.pieces[pieces.clone()]
+            .iter()
+            .take(if is_whole { 1 } else { usize::MAX })
+        {
+            let in_ring = |start: u64| Spot {
+                region: 0,
+                offset: start.wrapping_add(staged.bytes),
+            };
+            staged.push(Piece {
+                local: local.map_or(piece.local, in_ring),
+                remote: remote.map_or(piece.remote, in_ring),
+                length: if is_whole { *bytes } else { piece.length },
+            });
+        }
+        staged
     }
 
     pub(crate) fn is_read(&self) -> bool {

@@ -55,6 +55,8 @@ mod error;
 mod events;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+#[cfg(feature = "cuda")]
+mod gpu_messages;
 mod handoff;
 mod itinerary;
 mod join;

@@ -8,7 +8,8 @@ use rdma_core::conn::{Freedom, Handshake};
 use rdma_core::{Device, ProtectionDomain, QueuePairBuilder, Rights};
 use rdma_mempool::LeasePolicy;
 
-use crate::wire::{Hello, JobId};
+use crate::pool_memory::Registration;
+use crate::wire::{Hello, JobId, RegionKey};
 use crate::{Applicant, Error, Refusal};
 
 /// Fewer could all be taken by sends that await a signal, and by the reserve for frames.
@@ -53,6 +54,8 @@ pub(crate) struct LaneEnd {
     pub(crate) domain: ProtectionDomain,
     /// Whether it is the end that the other reads and writes.
     pub(crate) serves: bool,
+    /// The byte that confirms writes to the pool, if it has its own.
+    pub(crate) probe: Option<RegionKey>,
 }
 
 impl Default for Options {
@@ -248,7 +251,12 @@ impl Options {
     }
 
     /// Those of a lane. It carries no messages, and can lend nothing.
-    pub(crate) fn for_lane(&self, end: LaneEnd) -> Self {
+    pub(crate) fn for_lane(&self, pool: &Registration, serves: bool) -> Self {
+        let end: LaneEnd = LaneEnd {
+            domain: pool.domain.clone(),
+            serves,
+            probe: pool.probe.as_ref().map(|(_, key)| *key),
+        };
         let mut options: Self = self
             .clone()
             .own_domain()

@@ -90,6 +90,12 @@ impl SharedPool {
         self.0.memory.copy_in(offset, source)
     }
 
+    /// For a pool on a GPU: each device that it is registered on so far, and the path that it takes there.
+    #[cfg(feature = "cuda")]
+    pub fn gpu_paths(&self) -> Vec<(rdma_core::Device, rdma_core::cuda::GpuPath)> {
+        self.0.memory.gpu_paths()
+    }
+
     pub(crate) fn memory_for(&self, node: &Node) -> Result<&Arc<PoolMemory>> {
         (self.0.node.is(node).then_some(&self.0.memory))
             .ok_or_else(|| Error::invalid("the pool was built for another node"))
@@ -116,8 +122,16 @@ impl SharedPoolBuilder {
         self
     }
 
-    /// Adds a region that something else owns, such as a framework's tensor, or GPU memory through peer
-    /// memory. The pool never looks at its bytes. `owner` is dropped once every device has let go.
+    /// Adds a region in a GPU's memory. All of the pool must then be on that GPU, whose NUMA node it takes.
+    /// It goes to each device by the [best path](SharedPool::gpu_paths) that works.
+    #[cfg(feature = "cuda")]
+    pub fn gpu(mut self, buffer: rdma_core::cuda::GpuBuffer) -> Self {
+        self.parts.push(Part::Given(Region::on_gpu(buffer)));
+        self
+    }
+
+    /// Adds a region that something else owns, such as a framework's tensor in host memory.
+    /// The pool never looks at its bytes. `owner` is dropped once every device has let go.
     ///
     /// # Safety
     /// The range must stay mapped and writable until `owner` is dropped. No Rust reference to its bytes may

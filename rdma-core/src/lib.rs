@@ -36,6 +36,8 @@ pub mod cm;
 #[doc(hidden)]
 pub mod conn;
 mod connect;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 mod dialer;
 mod domain;

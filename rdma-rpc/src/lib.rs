@@ -44,6 +44,8 @@ mod error;
 mod figures;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod handlers;
 mod listener;
 mod metadata;

@@ -11,6 +11,7 @@ mod drivers;
 mod examples;
 mod fabric;
 mod file_copy;
+mod gpu;
 mod hosts;
 mod launcher;
 mod net;
@@ -56,6 +57,7 @@ fn main() -> std::process::ExitCode {
         &rpc::tests(),
         &net::tests(),
         &tcp::tests(),
+        &gpu::tests(),
         drivers::TESTS,
         #[cfg(feature = "cli")]
         cli::TESTS,

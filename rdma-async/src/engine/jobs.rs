@@ -174,13 +174,9 @@ impl Jobs {
         self.queue.push_back(self.all.insert(job));
     }
 
-    pub(super) fn has_ended(&self, key: JobKey) -> bool {
-        self.all.get(key).is_some_and(|job| job.is_done)
-    }
-
     /// For a chunk.
     pub(super) fn take_ended(&mut self, key: JobKey) -> Option<Result<()>> {
-        let job: Job = self.has_ended(key).then(|| self.all.remove(key))??;
+        let job: Job = self.all.get(key)?.is_done.then(|| self.all.remove(key))??;
         Some(job.failure.map_or(Ok(()), Err))
     }
 

@@ -45,7 +45,7 @@ pub(crate) use offers::OfferTerms;
 pub(crate) use parts::Part;
 pub(crate) use sending::{Outgoing, Sending};
 pub use sessions::Rail;
-pub(crate) use sessions::{Errand, Link, Order, Session, SessionKey, SessionSettings, is_up};
+pub(crate) use sessions::{Errand, Gate, Link, Order, Session, SessionKey, SessionSettings, is_up};
 pub(crate) use setup::{Greeting, Role};
 pub(crate) use shares::Share;
 pub(crate) use validity::LeaseGuard;
@@ -235,6 +235,7 @@ impl Engine {
                 Event::Pipe(key, signal) => self.handle(KeyData::from_ffi(key).into(), signal),
                 Event::Trim => self.trim(),
                 Event::Engine => {
+                    self.take_woken_sessions();
                     self.visit_due();
                     self.finish_drained();
                 }
@@ -290,6 +291,9 @@ impl Machine for Engine {
     fn turn(&mut self) -> bool {
         let worked = self.poll_completions();
         let worked = worked | (self.wakeups.poller.is_due(!worked) && self.look());
+        if self.has_woken_sessions() {
+            self.take_woken_sessions();
+        }
         if self.wakeups.active_sessions.is_empty() {
             return worked;
         }

@@ -38,6 +38,9 @@ impl Channel {
         }));
         if lane.is_some_and(|lane| !lane.serves) {
             return Ok(());
+        } else if let Some((address, key)) = lane.and_then(|lane| lane.probe) {
+            self.outbox.control.push_back(Frame::Probe(address, key));
+            return Ok(());
         }
         let (mut byte, mark) = buffers::keep(allocator, 1)?;
         byte.clear();

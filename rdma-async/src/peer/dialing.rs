@@ -14,9 +14,8 @@ use rdma_core::drive::deadline_after;
 use rdma_core::{Device, Error as Core};
 
 use super::listening::{DEVICE_DOWN, UNKNOWN_SESSION};
-use super::{Peer, check_options, random};
+use super::{Peer, for_peers, random};
 use crate::engine::{Engine, Errand, Session, SessionKey};
-use crate::options::LaneEnd;
 use crate::pool_memory::{PoolMemory, Registration};
 use crate::wire::{Answer, LaneName, MAX_RAILS, Purpose, Secret};
 use crate::{Connection, Error, Node, Options, Result};
@@ -48,7 +47,7 @@ impl Node {
     /// Those of [`connect_with`](Self::connect_with), and invalid input for `raw` or `own_domain`. A
     /// listener refuses the address of an earlier one.
     pub async fn add_peer(&self, address: impl fmt::Display, options: &Options) -> Result<Peer> {
-        check_options(options)?;
+        let options: &Options = &for_peers(options)?;
         let (target, incarnation): (Target, Option<u64>) = parse(&address.to_string())?;
         let secret: Secret = random()?;
         let (first, rail) = self
@@ -231,10 +230,7 @@ impl Dialer {
         pool: &PoolMemory,
     ) -> Result<(Connection, Arc<Registration>)> {
         let registration: Arc<Registration> = pool.on(device)?;
-        let options: Options = self.options.for_lane(LaneEnd {
-            domain: registration.domain.clone(),
-            serves: !name.is_dialers,
-        });
+        let options: Options = self.options.for_lane(&registration, !name.is_dialers);
         Ok((
             self.dial(Purpose::Lane(self.secret, name), options).await?,
             registration,

@@ -8,10 +8,9 @@ use async_channel::{Receiver, Sender};
 use rdma_core::Device;
 use rdma_core::conn::{Acceptor, Freedom};
 
-use super::{Peer, check_options, random};
+use super::{Peer, for_peers, random};
 use crate::engine::{Engine, Session};
 use crate::listener::Host;
-use crate::options::LaneEnd;
 use crate::pool_memory::{PoolMemory, Registration};
 use crate::wire::{Answer, LaneName, MAX_RAILS, Purpose, Secret};
 use crate::{Applicant, Connection, Error, Listener, Node, Options, Result};
@@ -48,7 +47,7 @@ impl Node {
         address: impl fmt::Display,
         options: &Options,
     ) -> Result<PeerListener> {
-        check_options(options)?;
+        let options: &Options = &for_peers(options)?;
         let source: Acceptor = self.bind(address, options).await?;
         let incarnation: u64 = u64::from_le_bytes(random()?);
         let address: String = format!(
@@ -183,12 +182,8 @@ impl Host for Reception {
                 self.for_rail(rail, device, 1)
             }
             Purpose::Lane(secret, name) => {
-                let domain = self.registration(&secret, name)?.domain.clone();
-                let end: LaneEnd = LaneEnd {
-                    domain,
-                    serves: name.is_dialers,
-                };
-                Ok(self.answering(self.options.for_lane(end), 0, None))
+                let pool: Arc<Registration> = self.registration(&secret, name)?;
+                Ok(self.answering(self.options.for_lane(&pool, name.is_dialers), 0, None))
             }
         }
     }

@@ -179,12 +179,14 @@ impl<T, F: FnMut(&mut Session, &mut Wakeups, WaiterKey) -> Poll<Result<T>>> Wait
     }
 }
 
-fn check_options(options: &Options) -> Result<()> {
+fn for_peers(options: &Options) -> Result<Options> {
+    let mut allowed: Options = options.clone();
+    allowed.queue_pair.allow_tcp_by_default();
     match options.is_raw || options.has_own_domain {
         true => Err(Error::invalid(
             "peers take neither `raw` nor `own_domain`; each pool has a domain of its own already",
         )),
-        false => options.check(),
+        false => options.check().map(|()| allowed),
     }
 }
 

@@ -132,8 +132,11 @@ impl PageList {
             expected_as: options.expected_as,
             notice: options.notice,
             timeout: options.timeout,
+            gate: options.gate.as_ref(),
         };
-        let id: u64 = self.peer.with(|session, _| session.start(order))??;
+        let id: u64 = self
+            .peer
+            .with(|session, engine| session.start(order, engine))??;
         Ok(Transfer::new(&self.peer, id, Some(self.local.clone())))
     }
 }

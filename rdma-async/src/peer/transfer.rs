@@ -1,8 +1,10 @@
 //! One movement of pages, as either side sees it.
 
+use std::fmt;
 use std::time::Duration;
 
 use super::Peer;
+use crate::engine::Gate;
 use crate::{Error, Result, SharedPool};
 
 /// A movement of pages: one that this side has [started](crate::PageList::start), or one that it
@@ -19,12 +21,13 @@ pub struct Transfer {
 }
 
 /// What goes with a [`Transfer`] besides its pages.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct TransferOptions {
     pub(super) expected_as: Option<u64>,
     pub(super) notice: Option<Vec<u8>>,
     pub(super) timeout: Option<Duration>,
+    pub(super) gate: Option<Gate>,
 }
 
 impl Peer {
@@ -123,10 +126,27 @@ impl TransferOptions {
         self
     }
 
+    /// Has it move nothing until `event` has happened, such as the end of the kernels that fill its source.
+    /// Other transfers do not wait for that.
+    #[cfg(feature = "cuda")]
+    pub fn after(mut self, event: rdma_core::cuda::GpuEvent) -> Self {
+        self.gate = Some(std::sync::Arc::new(move |waker| event.watch(waker)));
+        self
+    }
+
     /// Cancels it if it has not ended this long after its start.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
+    }
+}
+
+impl fmt::Debug for TransferOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TransferOptions")
+            .field("expected_as", &self.expected_as)
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
     }
 }
 

@@ -32,6 +32,10 @@ impl Loans {
         Self(Origin::here(), Arc::default())
     }
 
+    pub(super) fn origin(&self) -> Origin {
+        self.0
+    }
+
     pub(super) fn view(&self, range: Range<u64>, is_exclusive: bool) -> Result<Loan> {
         self.0.check()?;
         let mut table = self.0.lock(&self.1);

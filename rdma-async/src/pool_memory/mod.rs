@@ -5,18 +5,24 @@
 
 #![allow(unsafe_code, reason = "registers and lends raw memory")]
 
+#[cfg(feature = "cuda")]
+mod gpu;
 mod loans;
+mod ring;
 mod views;
 
 use std::any::Any;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rdma_core::conn::Location;
-use rdma_core::{Device, DeviceBuffer, MemoryOptions, ProtectionDomain, Rights, ledger};
+use rdma_core::{
+    Device, DeviceBuffer, MemoryOptions, ProtectionDomain, RemoteRegion, Rights, ledger,
+};
 
 pub(crate) use loans::{Loan, Loans};
+pub(crate) use ring::{Ring, Slot, Slots};
 pub use views::{PoolSlice, PoolSliceMut};
 
 use crate::Result;
@@ -36,6 +42,8 @@ enum Place {
     Own(usize, Owner),
     Adopted(usize, Owner),
     DmaBuf(OwnedFd, u64),
+    #[cfg(feature = "cuda")]
+    Gpu(rdma_core::cuda::GpuBuffer),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +71,12 @@ pub(crate) struct Registration {
     pub(crate) domain: ProtectionDomain,
     pub(crate) keys: Vec<RegionKey>,
     pub(crate) is_near: bool,
+    /// Set if the device reaches only this, which is then its one region.
+    pub(crate) ring: Option<Ring>,
+    /// The byte that confirms writes, if that cannot be one of host memory.
+    pub(crate) probe: Option<(DeviceBuffer, RegionKey)>,
+    #[cfg(feature = "cuda")]
+    gpu_path: Option<rdma_core::cuda::GpuPath>,
     buffers: Vec<DeviceBuffer>,
 }
 
@@ -90,13 +104,17 @@ impl Region {
 
 impl PoolMemory {
     pub(crate) fn new(regions: Vec<Region>, settings: PoolSettings) -> Result<Self> {
+        let numa_node: Option<u32> = settings.numa_node;
+        #[cfg(feature = "cuda")]
+        let numa_node: Option<u32> =
+            numa_node.or(gpu::buffers_of(&regions)?.and_then(|all| all[0].gpu().numa_node()));
         Ok(Self {
             id: POOLS.fetch_add(1, Ordering::Relaxed),
             layout: Layout::new(&Vec::from_iter(regions.iter().map(|it| it.1 as u64)))?,
             loans: Loans::new(),
             rights: settings.rights,
             options: settings.options,
-            numa_node: settings.numa_node,
+            numa_node,
             regions,
             registrations: Mutex::default(),
         })
@@ -112,13 +130,43 @@ impl PoolMemory {
 
     /// The first call for a device registers it, which can take seconds.
     pub(crate) fn on(&self, device: &Device) -> Result<Arc<Registration>> {
-        let mut known = (self.registrations.lock()).unwrap_or_else(PoisonError::into_inner);
-        known.retain(|it| !it.domain.device().has_failed());
+        let mut known = self.known();
         if let Some(registration) = known.iter().find(|it| it.domain.device().is(device)) {
             return Ok(registration.clone());
         }
-        let domain: ProtectionDomain = ProtectionDomain::new(device)?;
-        let (mut buffers, mut keys) = (Vec::new(), Vec::new());
+        let mut registration: Registration = Registration {
+            domain: ProtectionDomain::new(device)?,
+            keys: Vec::new(),
+            is_near: self.is_near(device),
+            ring: None,
+            probe: None,
+            #[cfg(feature = "cuda")]
+            gpu_path: None,
+            buffers: Vec::new(),
+        };
+        ledger::on_behalf_of("shared pools", || {
+            #[cfg(feature = "cuda")]
+            if let Some(regions) = gpu::buffers_of(&self.regions)? {
+                return self.register_gpu(
+                    regions,
+                    &mut registration,
+                    known.iter().find_map(|it| it.ring.as_ref()),
+                );
+            }
+            self.register(&mut registration)
+        })?;
+        let registration: Arc<Registration> = Arc::new(registration);
+        known.push(registration.clone());
+        Ok(registration)
+    }
+
+    fn known(&self) -> MutexGuard<'_, Vec<Arc<Registration>>> {
+        let mut known = self.loans.origin().lock(&self.registrations);
+        known.retain(|it| !it.domain.device().has_failed());
+        known
+    }
+
+    fn register(&self, registration: &mut Registration) -> Result<()> {
         for Region(place, length) in &self.regions {
             let (location, owner): (Location<'_>, Option<Owner>) = match place {
                 Place::Own(start, owner) | Place::Adopted(start, owner) => {
@@ -127,29 +175,32 @@ impl PoolMemory {
                 Place::DmaBuf(descriptor, offset) => {
                     (Location::DmaBuf(descriptor.as_fd(), *offset), None)
                 }
+                #[cfg(feature = "cuda")]
+                Place::Gpu(_) => continue,
             };
             let access: (Rights, MemoryOptions) = (self.rights, self.options);
             // SAFETY: the owner keeps the range mapped. A pool that peers can write lends no reference,
             // and a read's requests hold a loan that keeps references away.
-            let register = || unsafe {
-                DeviceBuffer::open_to_peers(&domain, (location, *length), access, owner)
-            };
-            let (buffer, remote) = ledger::on_behalf_of("shared pools", register)?;
-            buffers.push(buffer);
-            keys.push((remote.address, remote.key));
+            let (buffer, remote) = unsafe {
+                DeviceBuffer::open_to_peers(
+                    &registration.domain,
+                    (location, *length),
+                    access,
+                    owner,
+                )
+            }?;
+            registration.add(buffer, remote);
         }
-        let registration: Arc<Registration> = Arc::new(Registration {
-            is_near: self.is_near(device),
-            domain,
-            keys,
-            buffers,
-        });
-        known.push(registration.clone());
-        Ok(registration)
+        Ok(())
     }
 }
 
 impl Registration {
+    fn add(&mut self, buffer: DeviceBuffer, remote: RemoteRegion) {
+        self.buffers.push(buffer);
+        self.keys.push((remote.address, remote.key));
+    }
+
     /// A region for requests. Those that fill it must give their loan, which then lasts until the
     /// device has let go of the last of them.
     pub(crate) fn region(&self, index: usize, fill: Option<&Arc<Loan>>) -> DeviceBuffer {

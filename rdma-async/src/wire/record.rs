@@ -43,6 +43,8 @@ pub(crate) enum Record<'a> {
     Keys {
         lane: u64,
         is_near: bool,
+        /// The one key is then that of a ring, whose slots must be reserved.
+        is_staged: bool,
         keys: Vec<RegionKey>,
     },
     CloseLane(u64),
@@ -68,6 +70,29 @@ pub(crate) enum Record<'a> {
     Stopped(u64),
     /// Nothing more follows.
     Bye,
+    /// Asks for a slot for these regions, offsets and lengths.
+    Reserve {
+        lane: u64,
+        chunk: u64,
+        is_read: bool,
+        pieces: Vec<(usize, u64, usize)>,
+    },
+    /// For a read, the slot holds the pieces.
+    Reserved {
+        lane: u64,
+        chunk: u64,
+        offset: u64,
+    },
+    /// The slot has been read or written.
+    Release {
+        lane: u64,
+        chunk: u64,
+    },
+    /// The pieces that were written are in the pool.
+    Stored {
+        lane: u64,
+        chunk: u64,
+    },
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq)]

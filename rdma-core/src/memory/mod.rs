@@ -27,7 +27,7 @@ pub(crate) use registration::Registration;
 use std::ops::Range;
 
 /// The part `inner` of `outer`, where `inner` counts from the start of `outer`.
-fn subrange(outer: &Range<usize>, inner: Range<usize>) -> Option<Range<usize>> {
+pub(crate) fn subrange(outer: &Range<usize>, inner: Range<usize>) -> Option<Range<usize>> {
     (inner.start <= inner.end && inner.end <= outer.len())
         .then(|| outer.start + inner.start..outer.start + inner.end)
 }

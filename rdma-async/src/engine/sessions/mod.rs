@@ -5,12 +5,15 @@
 //! lane stops its bytes for certain, and costs nothing but a new lane.
 
 mod fences;
+mod lane;
 mod mail;
 mod pace;
 mod rails;
+mod reservations;
 mod routes;
 mod serving;
 mod session;
+mod staging;
 mod transfers;
 
 use std::collections::HashMap;
@@ -23,7 +26,7 @@ use slotmap::{Key, KeyData, SlotMap};
 pub use rails::Rail;
 pub(crate) use rails::is_up;
 pub(crate) use session::{Errand, Session, SessionSettings};
-pub(crate) use transfers::Order;
+pub(crate) use transfers::{Gate, Order};
 
 use super::{ChannelKey, Engine};
 use crate::tables::Deadlines;
@@ -42,6 +45,7 @@ pub(super) struct Sessions {
     /// Those that were accepted, until they end.
     by_secret: HashMap<Secret, SessionKey>,
     deadlines: Deadlines,
+    staging: staging::Staging,
 }
 
 /// A channel, and the handle that keeps it in the engine. That must be dropped outside the lock.
@@ -162,6 +166,7 @@ impl Engine {
         let mut session: Box<Session> = self.sessions.all.get_mut(key)?.take()?;
         let result: R = action(&mut session, self);
         session.advance(self);
+        self.move_line(key);
 
         let (deadline, id): (Option<Instant>, u64) = (session.next_deadline(), key.data().as_ffi());
         if std::mem::replace(&mut session.known_deadline, deadline) != deadline {

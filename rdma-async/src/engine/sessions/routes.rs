@@ -8,21 +8,18 @@ use std::time::{Duration, Instant};
 
 use rdma_core::{Rights, conn};
 
-use super::pace::Pace;
-use super::transfers::Run;
+use super::lane::{Carried, Lane, MAX_LANE_CHUNKS};
 use super::{Errand, Link, Session};
-use crate::engine::jobs::JobKey;
-use crate::engine::posting::Listed;
 use crate::engine::{Engine, Wakeups};
 use crate::handoff::WaiterKey;
 use crate::itinerary::{CHUNK_BYTES, Layout};
 use crate::pool_memory::{PoolMemory, Registration};
+use crate::tables::dequeue;
 use crate::wire::{LaneName, MAX_POOLS, MAX_RAILS, MAX_TAG, Outcome, Record, RegionKey, Violation};
 use crate::{Error, Result};
 
 /// What a lane has on its way. That fills 400 Gbit/s at a round trip of 40 µs.
 const MAX_LANE_BYTES: usize = 2 << 20;
-const MAX_LANE_CHUNKS: usize = 32;
 /// A route gives up once so many lanes in a row have failed on each rail. The pauses double.
 const MAX_FAILURES: u32 = 8;
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
@@ -50,27 +47,6 @@ struct Route {
     /// By rail: how many lanes have failed since one moved a chunk, and when the last did.
     failures: [Option<(u32, Instant)>; MAX_RAILS],
     last_failure: String,
-}
-
-struct Lane {
-    id: u64,
-    rail: u8,
-    /// 2 if our pool is near the rail, and 1 more if the peer's is.
-    nearness: u8,
-    own_end: Option<(Link, Arc<Registration>)>,
-    keys: Option<Arc<[RegionKey]>>,
-    /// In the order in which they end.
-    chunks: VecDeque<Carried>,
-    bytes: usize,
-    pace: Pace,
-}
-
-struct Carried {
-    transfer: u64,
-    chunk: usize,
-    bytes: usize,
-    is_write: bool,
-    job: JobKey,
 }
 
 impl Routes {
@@ -139,6 +115,17 @@ impl Routes {
 }
 
 impl Route {
+    fn is_hopeless(&self, rails: impl Iterator<Item = u8>) -> bool {
+        let tries = |rail: u8| self.failures[usize::from(rail)].map_or(0, |(count, _)| count);
+        let has_hope = |lane: &Lane| lane.is_ready() || tries(lane.rail) < MAX_FAILURES;
+        !self.lanes.iter().any(has_hope) && rails.map(tries).min() >= Some(MAX_FAILURES)
+    }
+
+    fn retry_time(&self, rail: u8) -> Option<Instant> {
+        let (count, then): (u32, Instant) = self.failures[usize::from(rail)]?;
+        Some(then + FIRST_PAUSE * (1 << (count - 1).min(MAX_DOUBLINGS)))
+    }
+
     /// Of the nearest lanes, the one that would finish `bytes` first, if that has room.
     fn choose(&mut self, bytes: usize, window: usize, now: Instant) -> Option<&mut Lane> {
         // A lane that is opening for the first time is worth the wait.
@@ -166,12 +153,6 @@ impl Route {
             .filter(|lane| lane.is_ready() && lane.nearness >= nearness && may_take(lane))
             .min_by(|one, other| end(one).total_cmp(&end(other)))
             .filter(|lane| lane.bytes < window && lane.chunks.len() < MAX_LANE_CHUNKS)
-    }
-}
-
-impl Lane {
-    fn is_ready(&self) -> bool {
-        self.own_end.is_some() && self.keys.is_some()
     }
 }
 
@@ -235,20 +216,27 @@ impl Session {
     pub(super) fn take_keys(
         &mut self,
         id: u64,
-        is_near: bool,
+        [is_near, is_staged]: [bool; 2],
         keys: Vec<RegionKey>,
     ) -> Result<(), Violation> {
         let Some(((_, pool), _)) = self.routes.lane(id) else {
             return Ok(());
         };
-        if keys.len() != self.routes.remote_pools[pool as usize].2.regions() {
+        let regions: usize = self.routes.remote_pools[pool as usize].2.regions();
+        if keys.len() != if is_staged { 1 } else { regions } {
             return Err("its keys are not those of the pool");
         }
         if let Some((_, lane)) = self.routes.lane(id).filter(|(_, lane)| lane.keys.is_none()) {
             lane.nearness += u8::from(is_near);
-            lane.keys = Some(keys.into());
+            lane.keys = Some((keys.into(), is_staged));
         }
         Ok(())
+    }
+
+    pub(super) fn take_slot_answer(&mut self, lane: u64, chunk: u64, slot: Option<u64>) {
+        if let Some((_, lane)) = self.routes.lane(lane) {
+            lane.take_answer(chunk, slot);
+        }
     }
 
     pub(super) fn take_lane_end(&mut self, id: u64, reason: &str, engine: &mut Engine) {
@@ -259,69 +247,60 @@ impl Session {
         }
     }
 
-    /// Counts the chunks that have ended, and closes the lanes that have failed.
-    pub(super) fn collect_chunks(&mut self, now: Instant, engine: &mut Engine) {
-        let mut dead: Vec<(u64, String)> = Vec::new();
+    /// Moves the chunks on, counts those that have landed, and closes the lanes that have failed.
+    pub(super) fn advance_lanes(&mut self, now: Instant, engine: &mut Engine) {
+        let mut dead: Vec<(u64, Error)> = Vec::new();
         for route in self.routes.all.values_mut() {
             for lane in &mut route.lanes {
-                let Some((link, _)) = &lane.own_end else {
-                    continue;
-                };
-                let (channel, before) = (&mut engine.channels[link.key], lane.bytes);
-                let mut failure: Option<Error> = (!channel.is_open()).then(|| channel.error());
-                while let Some(outcome) = lane
-                    .chunks
-                    .front()
-                    .and_then(|it| channel.jobs.take_ended(it.job))
-                {
-                    if let Err(error) = outcome {
-                        failure.get_or_insert(error);
-                        break;
-                    }
-                    if let Some(Carried {
-                        transfer, bytes, ..
-                    }) = lane.chunks.pop_front()
-                    {
-                        lane.bytes -= bytes;
-                        self.transfers
-                            .chunk_landed(transfer, bytes, &mut self.stream);
-                    }
+                dead.extend(
+                    lane.advance(self.key, &mut self.stream, engine)
+                        .err()
+                        .map(|error| (lane.id, error)),
+                );
+                let mut landed: usize = 0;
+                for (transfer, bytes) in lane.take_landed() {
+                    self.transfers
+                        .chunk_landed(transfer, bytes, &mut self.stream);
+                    landed += bytes;
                 }
-                if lane.bytes < before {
-                    lane.pace.note(before - lane.bytes, now);
-                    self.rails.count(lane.rail, before - lane.bytes);
+                if landed > 0 {
+                    lane.pace.note(landed, now);
+                    self.rails.count(lane.rail, landed);
                     route.failures[usize::from(lane.rail)] = None;
                 }
-                dead.extend(failure.map(|error| (lane.id, error.to_string())));
             }
         }
-        for (id, reason) in dead {
-            self.close_lane(id, Some(&reason), engine);
+        for (id, error) in dead {
+            self.close_lane(id, Some(&error.to_string()), engine);
+            // Its chunks need other lanes.
+            engine.wakeups.activate(self.key);
         }
     }
 
-    /// Opens the lanes that waiting transfers lack, and gives the others chunks.
-    pub(super) fn feed_routes(&mut self, now: Instant, engine: &mut Engine) {
-        let (window, may_write) = (
-            self.settings.bytes_in_flight.min(MAX_LANE_BYTES),
-            !self.routes.writes_may_stray(),
-        );
+    /// Opens the lanes that waiting transfers lack, and gives the others chunks. It tells whether it gave any.
+    pub(super) fn feed_routes(&mut self, now: Instant, engine: &mut Engine) -> bool {
+        let window: usize = self.settings.bytes_in_flight.min(MAX_LANE_BYTES);
+        let (may_write, mut has_fed): (bool, bool) = (!self.routes.writes_may_stray(), false);
         let mut wanted: Vec<(LaneName, Errand)> = Vec::new();
         self.routes.retry_at = None;
         for (&(_, pool), route) in &mut self.routes.all {
-            while (route.queue.front()).is_some_and(|&id| self.transfers.next_chunk(id).is_none()) {
-                crate::tables::dequeue(&mut route.queue);
+            while let Some(&transfer) = route.queue.front() {
+                if let Some((run, chunk)) = self.transfers.next_chunk(transfer) {
+                    let lane: Option<&mut Lane> =
+                        route.choose(run.itinerary.chunks[chunk].bytes, window, now);
+                    let Some(lane) = lane.filter(|_| may_write || run.itinerary.is_read()) else {
+                        break;
+                    };
+                    lane.take((transfer, chunk), &run.itinerary, run.fill.clone(), now);
+                    self.transfers.chunk_left(transfer);
+                    has_fed = true;
+                } else {
+                    dequeue(&mut route.queue);
+                }
             }
-            if route.queue.is_empty() {
+            if route.queue.is_empty() && route.lanes.iter().all(|lane| lane.chunks.is_empty()) {
                 continue;
-            }
-            let tries = |rail: u8| route.failures[usize::from(rail)].map_or(0, |(count, _)| count);
-            if !route
-                .lanes
-                .iter()
-                .any(|lane| lane.is_ready() || tries(lane.rail) < MAX_FAILURES)
-                && self.rails.up().map(|(rail, _)| tries(rail)).min() >= Some(MAX_FAILURES)
-            {
+            } else if route.is_hopeless(self.rails.up().map(|(rail, _)| rail)) {
                 route.failures = [None; MAX_RAILS];
                 for id in route.queue.drain(..) {
                     self.transfers
@@ -332,28 +311,16 @@ impl Session {
             for (rail, device) in self.rails.up() {
                 if route.lanes.iter().any(|lane| lane.rail == rail) {
                     continue;
-                }
-                let pause = |count: u32| FIRST_PAUSE * (1 << (count - 1).min(MAX_DOUBLINGS));
-                if let Some(due) =
-                    route.failures[usize::from(rail)].map(|(count, then)| then + pause(count))
-                    && now < due
-                {
+                } else if let Some(due) = route.retry_time(rail).filter(|&due| now < due) {
                     self.routes.retry_at =
                         Some(self.routes.retry_at.map_or(due, |other| other.min(due)));
                     continue;
                 }
                 self.routes.lanes_opened += 1;
                 let (id, is_dialers) = (self.routes.lanes_opened, self.settings.has_dialed);
-                route.lanes.push(Lane {
-                    id,
-                    rail,
-                    nearness: 2 * u8::from(route.pool.is_near(device)),
-                    own_end: None,
-                    keys: None,
-                    chunks: VecDeque::new(),
-                    bytes: 0,
-                    pace: Pace::default(),
-                });
+                route
+                    .lanes
+                    .push(Lane::new(id, rail, route.pool.is_near(device)));
                 let name: LaneName = LaneName {
                     id,
                     rail,
@@ -362,76 +329,15 @@ impl Session {
                 };
                 wanted.push((name, Errand::Lane(name, device.clone(), route.pool.clone())));
             }
-
-            while let Some(&transfer) = route.queue.front() {
-                let Some((
-                    Run {
-                        itinerary, fill, ..
-                    },
-                    chunk,
-                )) = self.transfers.next_chunk(transfer)
-                else {
-                    crate::tables::dequeue(&mut route.queue);
-                    continue;
-                };
-                let (bytes, is_write): (usize, bool) =
-                    (itinerary.chunks[chunk].bytes, !itinerary.is_read());
-                let Some(lane) = route
-                    .choose(bytes, window, now)
-                    .filter(|_| may_write || !is_write)
-                else {
-                    break;
-                };
-                let (Some((link, local)), Some(keys)) = (&lane.own_end, &lane.keys) else {
-                    break;
-                };
-                let listed: Listed = Listed {
-                    pieces: itinerary.chunks[chunk].pieces.clone(),
-                    itinerary: itinerary.clone(),
-                    local: local.clone(),
-                    keys: keys.clone(),
-                    fill: fill.clone(),
-                };
-                let job: JobKey =
-                    engine.channels[link.key].submit_listed(listed, &mut engine.wakeups);
-                if lane.chunks.is_empty() {
-                    lane.pace.begin(now);
-                }
-                lane.bytes += bytes;
-                lane.chunks.push_back(Carried {
-                    transfer,
-                    chunk,
-                    bytes,
-                    is_write,
-                    job,
-                });
-                self.transfers.chunk_left(transfer);
-            }
-            for lane in &route.lanes {
-                // A chunk that the device refuses has no completion to tell of it.
-                if let (Some((link, _)), Some(first)) = (&lane.own_end, lane.chunks.front()) {
-                    engine.on(link.key, |_, _| ());
-                    if engine.channels[link.key].jobs.has_ended(first.job) {
-                        engine.wakeups.activate(self.key);
-                    }
-                }
-            }
         }
-        for (
-            LaneName {
-                id: lane,
-                rail,
-                pool,
-                is_dialers,
-            },
-            errand,
-        ) in wanted
-        {
-            match is_dialers {
+        for (name, errand) in wanted {
+            let (lane, rail, pool): (u64, u8, u32) = (name.id, name.rail, name.pool);
+            match name.is_dialers {
                 true => self.add_errand(errand, engine),
                 false => self.stream.push(&Record::OpenLane { lane, rail, pool }),
             }
         }
+        has_fed
     }
 
     /// Afterwards the device has nothing of the transfer.
@@ -492,10 +398,11 @@ impl Session {
         if let Some(end) = lane.own_end {
             let key = end.0.key;
             self.dismantle(end, failure.unwrap_or("a transfer was cancelled"), engine);
-            for carried in &lane.chunks {
-                engine.channels[key].jobs.take_ended(carried.job);
+            for job in lane.chunks.iter().filter_map(Carried::job) {
+                engine.channels[key].jobs.take_ended(job);
             }
         }
-        lane.chunks.iter().any(|carried| carried.is_write)
+        // Dropping the chunks waits for their copies.
+        lane.chunks.iter().any(|it| !it.itinerary.is_read())
     }
 }

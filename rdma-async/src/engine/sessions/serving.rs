@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rdma_core::Device;
 
+use super::reservations::Reservations;
 use super::{Errand, Link, Session};
 use crate::engine::Engine;
 use crate::pool_memory::{PoolMemory, Registration};
@@ -18,7 +19,13 @@ const MAX_LANES: usize = MAX_POOLS * MAX_RAILS;
 pub(super) struct Serving {
     pools: Vec<(String, Arc<PoolMemory>)>,
     /// One that is being dialed is `None`.
-    lanes: BTreeMap<u64, Option<(Link, Arc<Registration>)>>,
+    lanes: BTreeMap<u64, Option<Served>>,
+}
+
+struct Served {
+    end: (Link, Arc<Registration>),
+    /// Only for a staged pool.
+    reservations: Option<Reservations>,
 }
 
 impl Session {
@@ -83,16 +90,29 @@ impl Session {
         };
         match made {
             Ok((link, registration)) if is_wanted => {
+                let pool = self
+                    .serving
+                    .pools
+                    .get(name.pool as usize)
+                    .map(|(_, pool)| pool.clone());
+                let reservations = pool
+                    .zip(registration.ring.clone())
+                    .map(|(pool, ring)| Reservations::new(pool, ring));
                 engine.attach(&link, self.key);
                 // These follow every cancel so far, so the peer cannot use the lane before it knows of them.
                 self.stream.push(&Record::Keys {
                     lane: name.id,
                     is_near: registration.is_near,
+                    is_staged: registration.ring.is_some(),
                     keys: registration.keys.clone(),
                 });
-                self.serving
-                    .lanes
-                    .insert(name.id, Some((link, registration)));
+                self.serving.lanes.insert(
+                    name.id,
+                    Some(Served {
+                        end: (link, registration),
+                        reservations,
+                    }),
+                );
             }
             Ok(unwanted) => self.dismantle(unwanted, "the lane is not wanted", engine),
             Err(error) if is_wanted => self.close_served(name.id, &error.to_string(), engine),
@@ -128,18 +148,46 @@ impl Session {
 
     /// Tells the peer even of a lane that it has never had, because it waits for that.
     pub(super) fn close_served(&mut self, lane: u64, reason: &str, engine: &mut Engine) {
-        if let Some(Some(ends)) = self.serving.lanes.remove(&lane) {
-            self.dismantle(ends, reason, engine);
+        if let Some(Some(Served { end, reservations })) = self.serving.lanes.remove(&lane) {
+            self.dismantle(end, reason, engine);
+            // That waits for its copies.
+            drop(reservations);
         }
         if !self.has_runaway_lane {
             self.stream.push(&Record::LaneClosed { lane, reason });
         }
     }
 
-    pub(super) fn drop_dead_served(&mut self, engine: &mut Engine) {
-        let dead = self.serving.lanes.iter().filter_map(|(&id, lane)| {
-            let channel = &engine.channels[lane.as_ref()?.0.key];
-            (!channel.is_open()).then(|| (id, channel.error().to_string()))
+    /// A lane that has been closed meanwhile is no fault of the peer's.
+    pub(super) fn reserve_on(
+        &mut self,
+        lane: u64,
+        action: impl FnOnce(&mut Reservations) -> Result<(), Violation>,
+    ) -> Result<(), Violation> {
+        match self.serving.lanes.get_mut(&lane) {
+            Some(Some(served)) => action(
+                served
+                    .reservations
+                    .as_mut()
+                    .ok_or("it asked for a slot of a pool that has none")?,
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Moves the reservations on, and closes the lanes that have failed.
+    pub(super) fn advance_served(&mut self, engine: &mut Engine) {
+        let dead = self.serving.lanes.iter_mut().filter_map(|(&id, lane)| {
+            let Served { end, reservations } = lane.as_mut()?;
+            let channel = &engine.channels[end.0.key];
+            let error: Error = match channel.is_open() {
+                true => reservations
+                    .as_mut()?
+                    .advance((id, self.key), &mut self.stream, engine)
+                    .err()?,
+                false => channel.error(),
+            };
+            Some((id, error.to_string()))
         });
         for (id, reason) in Vec::from_iter(dead) {
             self.close_served(id, &reason, engine);

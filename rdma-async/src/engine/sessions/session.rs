@@ -185,10 +185,13 @@ impl Session {
         }
         let now: Instant = conn::now();
         self.drop_dead_rails(engine);
-        self.drop_dead_served(engine);
-        self.collect_chunks(now, engine);
+        self.advance_served(engine);
+        self.advance_lanes(now, engine);
+        self.open_gates();
         self.expire_transfers(now, engine);
-        self.feed_routes(now, engine);
+        if self.feed_routes(now, engine) {
+            self.advance_lanes(now, engine);
+        }
         self.settle_transfers(engine);
         self.send_records(engine);
 
@@ -262,8 +265,26 @@ impl Session {
                 Record::Keys {
                     lane,
                     is_near,
+                    is_staged,
                     keys,
-                } => self.take_keys(lane, is_near, keys)?,
+                } => self.take_keys(lane, [is_near, is_staged], keys)?,
+                Record::Reserve {
+                    lane,
+                    chunk,
+                    is_read,
+                    pieces,
+                } => {
+                    self.reserve_on(lane, |all| all.add(chunk, is_read, &pieces))?;
+                }
+                Record::Release { lane, chunk } => {
+                    self.reserve_on(lane, |all| all.release(chunk))?
+                }
+                Record::Reserved {
+                    lane,
+                    chunk,
+                    offset,
+                } => self.take_slot_answer(lane, chunk, Some(offset)),
+                Record::Stored { lane, chunk } => self.take_slot_answer(lane, chunk, None),
                 Record::CloseLane(lane) => {
                     self.close_served(lane, "the peer has closed it", engine)
                 }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use rdma_core::conn::Pending;
 use rdma_core::drive::deadline_after;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -27,6 +28,9 @@ pub(super) const STEP: u64 = 4;
 /// A side that expects a transfer hears of its progress this often.
 const REPORT_BYTES: u64 = 8 << 20;
 
+/// Starts to wait for what must happen before a transfer moves anything.
+pub(crate) type Gate = Arc<dyn Fn(Waker) -> Pending + Send + Sync>;
+
 /// What the program asks for.
 pub(crate) struct Order<'a> {
     pub(crate) itinerary: &'a Arc<Itinerary>,
@@ -35,6 +39,7 @@ pub(crate) struct Order<'a> {
     pub(crate) expected_as: Option<u64>,
     pub(crate) notice: Option<Vec<u8>>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) gate: Option<&'a Gate>,
 }
 
 pub(super) struct Transfers {
@@ -44,6 +49,8 @@ pub(super) struct Transfers {
     /// Those of ours that may have ended, and those that wait for the peer to let them.
     changed: Vec<u64>,
     blocked: Vec<u64>,
+    /// Those that may have a gate.
+    gated: Vec<u64>,
     last_started: u64,
     fence_timeout: Duration,
 }
@@ -64,6 +71,7 @@ pub(super) struct Run {
     pub(super) route: RouteKey,
     pub(super) fill: Option<Arc<Loan>>,
     notice: Option<Vec<u8>>,
+    gate: Option<Pending>,
     next_chunk: usize,
     /// Those of lanes that have failed.
     returned: Vec<usize>,
@@ -105,6 +113,7 @@ impl Transfers {
             deadlines: Deadlines::default(),
             changed: Vec::new(),
             blocked: Vec::new(),
+            gated: Vec::new(),
             last_started: first_id(settings, settings.has_dialed),
             fence_timeout: settings.fence_timeout,
         }
@@ -134,7 +143,8 @@ impl Transfers {
             .run
             .as_ref()?;
         let chunk: usize = run.returned.last().copied().unwrap_or(run.next_chunk);
-        (chunk < run.itinerary.chunks.len()).then_some((run, chunk))
+        (chunk < run.itinerary.chunks.len() && run.gate.is_none() && !run.is_early)
+            .then_some((run, chunk))
     }
 
     /// A lane has taken the [next chunk](Self::next_chunk).
@@ -231,7 +241,7 @@ impl Transfers {
 
 impl Session {
     /// Gives its identity, which must be [released](Self::release_transfer).
-    pub(crate) fn start(&mut self, order: Order<'_>) -> Result<u64> {
+    pub(crate) fn start(&mut self, order: Order<'_>, engine: &mut Engine) -> Result<u64> {
         self.check_alive()?;
         self.transfers.check_room()?;
         order.notice.as_deref().map_or(Ok(()), mail::check_length)?;
@@ -240,6 +250,7 @@ impl Session {
             .map(|ranges| order.local.loans.fill(ranges))
             .transpose()?;
         let route: RouteKey = self.routes.open(order.local, order.remote)?;
+        let waker: Option<Waker> = order.gate.map(|_| engine.waker_of(self.key)).transpose()?;
         let (id, is_early): (u64, bool) = match order.expected_as {
             Some(id) if self.transfers.all.contains_key(&id) => {
                 return Err(Error::invalid(format_args!(
@@ -257,6 +268,7 @@ impl Session {
             route,
             fill: fill.map(Arc::new),
             notice: order.notice,
+            gate: order.gate.zip(waker).map(|(gate, waker)| gate(waker)),
             next_chunk: 0,
             returned: Vec::new(),
             in_flight: 0,
@@ -265,11 +277,28 @@ impl Session {
             owes_answer: false,
         };
         self.transfers.add(id, Some(run), order.timeout);
-        if !is_early {
-            self.routes.enqueue(route, id);
-            self.transfers.note_change(id);
-        }
+        self.transfers.gated.extend(order.gate.map(|_| id));
+        self.routes.enqueue(route, id);
+        self.transfers.note_change(id);
         Ok(id)
+    }
+
+    /// Lets go those whose gates have opened.
+    pub(super) fn open_gates(&mut self) {
+        for id in std::mem::take(&mut self.transfers.gated) {
+            let Some(run) = self.transfers.run(id) else {
+                continue;
+            };
+            match run.gate.as_ref().and_then(Pending::outcome) {
+                None => self.transfers.gated.push(id),
+                Some(Err(error)) => _ = self.transfers.stop(id, Outcome::Failed(error.to_string())),
+                Some(Ok(())) => {
+                    run.gate = None;
+                    self.routes.enqueue(run.route, id);
+                    self.transfers.note_change(id);
+                }
+            }
+        }
     }
 
     pub(crate) fn moved(&self, id: u64) -> u64 {
@@ -323,7 +352,8 @@ impl Session {
             else {
                 continue;
             };
-            let is_whole: bool = *moved == run.itinerary.bytes && !run.is_early;
+            let is_whole: bool =
+                *moved == run.itinerary.bytes && !run.is_early && run.gate.is_none();
             if run.in_flight > 0 || !(is_whole || stopping.is_some()) {
                 continue;
             }

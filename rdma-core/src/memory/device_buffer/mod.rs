@@ -45,6 +45,7 @@ enum Backing {
     DmaBuf {
         descriptor: OwnedFd,
         offset: u64,
+        _owner: Box<dyn Any + Send + Sync>,
     },
     OnDevice(OnDevice),
     /// What an iWARP read fills. No program sees such a buffer.
@@ -155,7 +156,11 @@ impl DeviceBuffer {
             .map_err(|cause| Error::io("duplicate the dma-buf's descriptor", cause))?;
         Self::new(
             domain,
-            Backing::DmaBuf { descriptor, offset },
+            Backing::DmaBuf {
+                descriptor,
+                offset,
+                _owner: Box::new(()),
+            },
             length,
             sys::IBV_ACCESS_LOCAL_WRITE | options.intersection(MemoryOptions::all()).bits(),
         )
@@ -400,7 +405,9 @@ impl Backing {
                     let registration = Registration::of_range(domain, start, length, access)?;
                     Ok((registration, start.expose_provenance() as u64))
                 }
-                Self::DmaBuf { descriptor, offset } => {
+                Self::DmaBuf {
+                    descriptor, offset, ..
+                } => {
                     // The address must agree with the offset within a page, so it is the offset.
                     let offset = offset + range.start as u64;
                     let registered = verbs.ibv_reg_dmabuf_mr(

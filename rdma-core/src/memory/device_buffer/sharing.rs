@@ -42,6 +42,7 @@ impl DeviceBuffer {
                 descriptor: (descriptor.try_clone_to_owned())
                     .map_err(|cause| Error::io("duplicate the dma-buf's descriptor", cause))?,
                 offset,
+                _owner: Box::new(owner),
             },
         };
         let local: sys::ibv_access_flags = options.local_access(domain)? & !sys::IBV_ACCESS_MW_BIND;

@@ -24,7 +24,7 @@ const OPEN_LANE: u8 = 3;
 const KEYS: u8 = 4;
 const EXPECT: u8 = 7;
 
-type Keys = (u8, u64, bool, Vec<(u64, u32)>);
+type Keys = (u8, u64, bool, bool, Vec<(u64, u32)>);
 
 struct Stranger {
     rail: Connection,
