@@ -3,6 +3,7 @@
 mod callers;
 mod counting;
 mod everyday;
+mod gpu;
 mod idle;
 #[path = "../../tests/suite/support/locked_memory.rs"]
 mod locked_memory;
@@ -72,6 +73,9 @@ fn main() -> Result<()> {
         ("rpc-bulk", Role::Client(server)) => rpc::measure_bulk(server, time),
         ("rpc-vector-field", Role::Client(server)) => rpc::measure_vector(server, false, time),
         ("rpc-vector-bulk", Role::Client(server)) => rpc::measure_vector(server, true, time),
+
+        ("pinned-in", Role::Alone) => gpu::measure_pinned_copy(true, time),
+        ("pinned-out", Role::Alone) => gpu::measure_pinned_copy(false, time),
 
         (name, _) if name.starts_with("idle-") => return idle::run(name, role, time),
         (name, _) if name.starts_with("everyday-") => return everyday::run(name, role, time),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rdma_kit::Rights;
+use rdma_kit::cuda::{Gpu, GpuBuffer};
 use rdma_kit::net::{Node, Options, Page, PageList, Peer, RemotePool, SharedPool, Transfer};
 
 use crate::probe::{self, Figures, Role, Stopwatch};
@@ -21,6 +22,29 @@ struct Shape {
     is_read: bool,
     /// Whether the same two lists serve throughout.
     is_prepared: bool,
+    is_on_gpu: bool,
+}
+
+/// With its memory, if that is a GPU's.
+struct Pool(SharedPool, Option<GpuBuffer>);
+
+impl Pool {
+    /// Writes the offset of a page at its start.
+    fn label(&self, offset: usize) -> Result<()> {
+        match &self.1 {
+            Some(buffer) => Ok(buffer.copy_in(offset, &offset.to_le_bytes())?),
+            None => Ok(self.0.copy_in(offset, &offset.to_le_bytes())?),
+        }
+    }
+
+    fn label_at(&self, offset: usize) -> Result<usize> {
+        let mut label: [u8; 8] = [0; 8];
+        match &self.1 {
+            Some(buffer) => buffer.copy_out(offset, &mut label)?,
+            None => self.0.copy_out(offset, &mut label)?,
+        }
+        Ok(usize::from_le_bytes(label))
+    }
 }
 
 pub fn run(workload: &str, role: Role, time: Duration) -> Result<()> {
@@ -31,13 +55,15 @@ pub fn run(workload: &str, role: Role, time: Duration) -> Result<()> {
             pages: 4096,
             is_read: false,
             is_prepared: true,
+            is_on_gpu: false,
         },
         [way, pool] => Shape {
             pool: pool.parse()?,
             page: 32 << 10,
             pages: 256,
-            is_read: way == "read",
+            is_read: way != "write",
             is_prepared: false,
+            is_on_gpu: way == "gpu",
         },
         _ => bail!("there is no workload {workload}"),
     };
@@ -46,14 +72,18 @@ pub fn run(workload: &str, role: Role, time: Duration) -> Result<()> {
         .build()?;
     runtime.block_on(async {
         let node: Node = Node::new()?;
-        let pool: SharedPool = SharedPool::builder()
-            .regions(1, shape.pool)
-            .rights(Rights::READ_WRITE)
-            .build(&node)?;
+        let builder = SharedPool::builder().rights(Rights::READ_WRITE);
+        let pool: Pool = match shape.is_on_gpu {
+            true => {
+                let buffer: GpuBuffer = Gpu::open(0)?.allocate(shape.pool)?;
+                Pool(builder.gpu(buffer.clone()).build(&node)?, Some(buffer))
+            }
+            false => Pool(builder.regions(1, shape.pool).build(&node)?, None),
+        };
         if shape.is_read == matches!(role, Role::Server) {
             (0..shape.pool)
                 .step_by(shape.page)
-                .try_for_each(|offset| pool.copy_in(offset, &offset.to_le_bytes()))?;
+                .try_for_each(|offset| pool.label(offset))?;
         }
         match role {
             Role::Client(server) => {
@@ -65,7 +95,7 @@ pub fn run(workload: &str, role: Role, time: Duration) -> Result<()> {
                     .await?;
                 probe::announce(listener.local_address());
                 let client: Peer = listener.accept().await?;
-                client.share(&pool, "pool")?;
+                client.share(&pool.0, "pool")?;
                 Ok(client.closed().await?)
             }
         }
@@ -75,7 +105,7 @@ pub fn run(workload: &str, role: Role, time: Duration) -> Result<()> {
 /// Counts pages.
 async fn measure(
     node: &Node,
-    pool: &SharedPool,
+    pool: &Pool,
     server: SocketAddr,
     shape: Shape,
     time: Duration,
@@ -95,8 +125,8 @@ async fn measure(
     };
     let prepare = |pages: Vec<Page>| -> Result<(PageList, Vec<Page>)> {
         let list = match shape.is_read {
-            true => remote.prepare_read(pool, pages.iter().copied()),
-            false => remote.prepare_write(pool, pages.iter().copied()),
+            true => remote.prepare_read(&pool.0, pages.iter().copied()),
+            false => remote.prepare_write(&pool.0, pages.iter().copied()),
         };
         Ok((list?, pages))
     };
@@ -124,17 +154,16 @@ async fn measure(
     }
     for page in pages {
         // What was written is read back to the same place here.
-        let (mut label, target): ([u8; 8], usize) = ([0; 8], page.target as usize);
+        let target: usize = page.target as usize;
         if !shape.is_read {
             remote
-                .prepare_read(pool, [Page::new(target, page.target, 8)])?
+                .prepare_read(&pool.0, [Page::new(target, page.target, 8)])?
                 .start()?
                 .wait()
                 .await?;
         }
-        pool.copy_out(target, &mut label)?;
         ensure!(
-            usize::from_le_bytes(label) == page.source,
+            pool.label_at(target)? == page.source,
             "{page:?} arrived wrong"
         );
     }

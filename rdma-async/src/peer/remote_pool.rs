@@ -88,8 +88,12 @@ impl RemotePool {
     ) -> Result<PageList> {
         if !self.rights.contains(right) {
             return Err(Error::invalid(format_args!(
-                "the peer's pool was shared with {:?}, not {right:?}",
-                self.rights
+                "the peer's pool was shared without the right to {}",
+                if right == Rights::READ {
+                    "read"
+                } else {
+                    "write"
+                }
             )));
         }
         let layouts: [&Layout; 2] = [&local.memory_for(self.peer.node())?.layout, &self.layout];

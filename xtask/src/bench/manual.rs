@@ -6,6 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail};
 
 use super::outcome::{Outcome, Sample};
+use super::probe::NO_GPU;
 use super::rig::SOFT_DEVICE;
 use super::rows::Row;
 use super::{chart, report};
@@ -23,6 +24,14 @@ pub fn write_timings(device: &str, method: &str, results: &[(&Row, Outcome)]) ->
     for (row, outcome) in results {
         let measured = match outcome {
             Outcome::Measured(measured) => measured,
+            Outcome::Skipped(reason) if reason == NO_GPU => {
+                let target: f64 = row.target.unwrap_or_default();
+                text += &format!(
+                    "| `{}` | {} | | {} | | Not measured: {reason} | ≥ {target} |\n",
+                    row.id, row.title, row.baseline_title
+                );
+                continue;
+            }
             Outcome::Skipped(reason) | Outcome::Failed(reason) => {
                 bail!(
                     "{PAGE} takes only a whole run, and {} is missing: {reason}",

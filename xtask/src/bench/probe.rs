@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::hogs;
 use super::hosts::{self, Hosts};
 use super::outcome::Sample;
-use super::programs::remedy_if_missing;
+use super::programs::{PYTHON, remedy_if_missing};
 use super::rig::{Cpus, Rig, SOFT_DEVICE};
 use crate::process::text_of;
 use crate::soft::{self, pair};
@@ -20,6 +20,8 @@ const NOMINAL_MESSAGES: f64 = 8e6;
 const NOMINAL_BYTES: f64 = 12e9;
 const MIB: f64 = (1 << 20) as f64;
 
+pub const NO_GPU: &str = "it needs an NVIDIA GPU";
+
 #[derive(Clone, Copy)]
 pub enum Probe {
     /// A workload of `benches/rows` in one process.
@@ -28,6 +30,11 @@ pub enum Probe {
     Pair(&'static str),
     /// One between pools of [`pool_bytes`], whose number its name gets.
     Pools(&'static str),
+    /// The same on the first GPU.
+    OnGpu(&'static str),
+    /// A workload of `python/benches/paged.py`, with such pools and nothing pinned.
+    Python(&'static str, Via),
+    Slowest(&'static [Probe]),
     /// One that also needs the C loop.
     InC(&'static str),
     /// A package of `benches/peers`, and its workload.
@@ -47,6 +54,12 @@ pub enum Probe {
     Ucx(Ucx),
     /// A limit, for a row that has nothing to be compared with.
     PercentOfCore(f64),
+}
+
+#[derive(Clone, Copy)]
+pub enum Via {
+    SharedMemory,
+    Tcp,
 }
 
 #[derive(Clone, Copy)]
@@ -72,6 +85,9 @@ impl Probe {
         let on_verbs = || (rig.device.name == SOFT_DEVICE).then(Hosts::obstacle)?;
         match self {
             Self::Pools(_) => memory_obstacle(),
+            Self::OnGpu(_) => (!Path::new("/dev/nvidiactl").exists()).then(|| NO_GPU.into()),
+            Self::Python(..) => (Self::TcpPeer(PYTHON, "").obstacle(rig)).or_else(Hosts::obstacle),
+            Self::Slowest(probes) => probes.iter().find_map(|probe| probe.obstacle(rig)),
             Self::Alone(_) | Self::Pair(_) | Self::PercentOfCore(_) => None,
             Self::Unpinned(_) | Self::Busy(_) => None,
             Self::InC(_) => rig.programs.c_loop().err().map(String::from),
@@ -101,9 +117,19 @@ impl Probe {
             Self::Pair(workload) => {
                 run_pair(rig, workload, |cpus| Ok(rig.pinned(cpus, &programs.probe)))
             }
-            Self::Pools(workload) => {
+            Self::Pools(workload) | Self::OnGpu(workload) => {
                 let workload: String = format!("{workload}-{}", pool_bytes(rig));
                 run_pair(rig, &workload, |cpus| Ok(rig.pinned(cpus, &programs.probe)))
+            }
+            Self::Python(workload, via) => {
+                let workload: String = format!("{workload}-{}", pool_bytes(rig));
+                run_pair(rig, &workload, |_| rig.confined(&python(rig, via)))
+            }
+            Self::Slowest(probes) => {
+                let samples = probes.iter().map(|probe| probe.measure(rig));
+                (samples.collect::<Result<Vec<Sample>>>()?.into_iter())
+                    .min_by(|a, b| a.per_second.total_cmp(&b.per_second))
+                    .context("there is no probe")
             }
             Self::InC(workload) => run_pair(rig, workload, |cpus| {
                 let library = programs.c_loop().map_err(|why| anyhow!("{why}"))?;
@@ -144,6 +170,23 @@ fn pool_bytes(rig: &Rig) -> u32 {
     } else {
         1 << 30
     }
+}
+
+fn python(rig: &Rig, via: Via) -> Command {
+    let (profile, transports): (&str, &str) = match via {
+        Via::SharedMemory => ("default", "all"),
+        Via::Tcp => ("remote", "tcp,self"),
+    };
+    let mut command: Command = Command::new(rig.programs.peer(PYTHON));
+    command.arg(crate::workspace_root().join("python/benches/paged.py"));
+    command.envs([
+        ("RDMA_DEVICE", SOFT_DEVICE),
+        ("RDMA_SOFT_PROFILE", profile),
+        ("UCX_TLS", transports),
+        // Mooncake would log an address in the words that announce ours.
+        ("MC_LOG_LEVEL", "ERROR"),
+    ]);
+    command
 }
 
 fn memory_obstacle() -> Option<String> {

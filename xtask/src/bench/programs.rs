@@ -23,9 +23,13 @@ pub const PACKAGES: &[&str] = &[
     "make",
     "perftest",
     "pkg-config",
+    "python3-venv",
     "ucx-utils",
     "valgrind",
 ];
+
+/// The peer that is an interpreter, with our package and its baselines.
+pub const PYTHON: &str = "python";
 
 pub struct Programs {
     /// `benches/rows`.
@@ -73,11 +77,26 @@ impl Programs {
 
     /// Where a peer's probe is, once it is built.
     pub fn peer(&self, name: &str) -> PathBuf {
-        let probe = format!("peers/release/{name}-probe");
-        self.target_folder.join(probe)
+        self.target_folder.join(match name {
+            PYTHON => "peers/python/bin/python".into(),
+            _ => format!("peers/release/{name}-probe"),
+        })
+    }
+
+    fn build_python(&self) -> Result<()> {
+        let folder: PathBuf = self.target_folder.join("peers/python");
+        output_of(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
+        let mut install: Command = Command::new(self.peer(PYTHON));
+        install
+            .args(["-m", "pip", "install", "--no-deps", "./python"])
+            .args(["--requirement", "python/benches/requirements.txt"]);
+        output_of(install.current_dir(crate::workspace_root())).map(drop)
     }
 
     fn build_peer(&self, name: &str) -> Result<()> {
+        if name == PYTHON {
+            return self.build_python();
+        }
         let mut build = cargo::command();
         build
             .args(["build", "--release", "--locked", "--manifest-path"])

@@ -4,7 +4,8 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 
-use super::probe::{Perftest, Probe, Ucx};
+use super::probe::{Perftest, Probe, Ucx, Via};
+use super::programs::PYTHON;
 
 const PAGE: u32 = 32 << 10;
 const MIB: u32 = 1 << 20;
@@ -348,6 +349,45 @@ static ROWS: &[Row] = &[
         target: Some(0.8),
     },
     Row {
+        id: "gpu-staged",
+        title: "`transfer-read` from GPU to GPU",
+        baseline_title: "The slower of the pinned copy and `transfer-read`",
+        unit: Unit::BytesPerSecond(PAGE),
+        ours: Probe::OnGpu("transfer-gpu"),
+        baselines: &[Probe::Slowest(&[
+            Probe::Alone("pinned-in"),
+            Probe::Alone("pinned-out"),
+            Probe::Pools("transfer-read"),
+        ])],
+        target: Some(0.8),
+    },
+    Row {
+        id: "python-local",
+        title: "Reads of those pages from Python, on one host",
+        baseline_title: "NIXL over shared memory",
+        unit: Unit::BytesPerSecond(PAGE),
+        ours: Probe::Python("ours-read", Via::SharedMemory),
+        baselines: &[
+            Probe::Python("nixl-read", Via::SharedMemory),
+            Probe::Python("nixl-write", Via::SharedMemory),
+        ],
+        target: Some(2.5),
+    },
+    Row {
+        id: "python-tcp",
+        title: "The same over TCP",
+        baseline_title: "The faster of Mooncake and NIXL over TCP",
+        unit: Unit::BytesPerSecond(PAGE),
+        ours: Probe::Python("ours-read", Via::Tcp),
+        baselines: &[
+            Probe::Python("nixl-read", Via::Tcp),
+            Probe::Python("nixl-write", Via::Tcp),
+            Probe::Python("mooncake-read", Via::Tcp),
+            Probe::Python("mooncake-write", Via::Tcp),
+        ],
+        target: Some(2.0),
+    },
+    Row {
         id: "async-connect",
         title: "Time to connect",
         baseline_title: "`async-rdma`, which sleeps for 1 s",
@@ -444,6 +484,7 @@ impl Row {
             Probe::Peer(name, _) | Probe::TcpPeer(name, _) | Probe::PeerApart(name, _) => {
                 Some(*name)
             }
+            Probe::Python(..) => Some(PYTHON),
             _ => None,
         })
     }

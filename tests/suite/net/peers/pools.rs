@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use rdma_kit::net::{Node, Page, SharedPool};
-use rdma_kit::{Rights, registered_bytes};
+use rdma_kit::{MemoryOptions, Rights, registered_bytes};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use super::*;
@@ -15,6 +15,7 @@ use crate::support::{MIB, assert_mentions, iwarp, limit_locked_memory};
 roles!(TESTS:
     it_is_registered_once_for_all_peers,
     the_defaults_fit_the_usual_limit_and_more_is_refused_clearly,
+    a_pool_on_demand_is_not_limited,
     a_pool_that_peers_can_write_lends_no_slice,
     slices_and_reads_keep_each_other_away,
     a_forgotten_read_keeps_its_pages_until_it_has_ended,
@@ -75,6 +76,27 @@ fn the_defaults_fit_the_usual_limit_and_more_is_refused_clearly() {
             .await
             .prepare_write(&source, whole(2 * MIB))
             .unwrap();
+        list.start().unwrap().wait().await.unwrap();
+        assert!(contents(&target) == contents(&source));
+    });
+}
+
+fn a_pool_on_demand_is_not_limited() {
+    limit_locked_memory(8 * MIB);
+    on_one_runtime(async || {
+        require_soft0();
+        let (one, other) = pair().await;
+        let [source, target] = [&one, &other].map(|peer| {
+            SharedPool::builder()
+                .regions(1, 16 * MIB)
+                .rights(Rights::WRITE)
+                .options(MemoryOptions::ON_DEMAND)
+                .build(peer.node())
+                .unwrap()
+        });
+        source.copy_in(15 * MIB, &pattern(1, MIB)).unwrap();
+        let remote = share(&other, &target, &one).await;
+        let list = remote.prepare_write(&source, whole(16 * MIB)).unwrap();
         list.start().unwrap().wait().await.unwrap();
         assert!(contents(&target) == contents(&source));
     });

@@ -1,0 +1,144 @@
+//! A Rust future, which a thread waits for or an event loop polls.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTimeoutError;
+use pyo3::prelude::*;
+use rdma_kit::conn::Notifier;
+use rdma_kit::drive::deadline_after;
+use rdma_kit::net;
+
+use crate::errors::{duration, raise};
+
+/// How often a thread that waits lets Python handle signals.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A result, which becomes an object once the GIL is back.
+type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
+
+#[pyclass(frozen)]
+pub struct Operation(Mutex<Option<Pin<Box<dyn Future<Output = Outcome> + Send>>>>);
+
+/// The operations of one event loop that want to be polled. Its descriptor is readable while there are any.
+#[pyclass(frozen)]
+pub struct Wakeups(Arc<(Notifier, Mutex<Vec<u64>>)>);
+
+struct LoopWaker(Arc<(Notifier, Mutex<Vec<u64>>)>, u64);
+
+struct ThreadWaker(Thread);
+
+impl Operation {
+    pub fn new<T>(future: impl Future<Output = net::Result<T>> + Send + 'static) -> Self
+    where
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
+        Self(Mutex::new(Some(Box::pin(async move {
+            let result: net::Result<T> = future.await;
+            Box::new(|py: Python<'_>| result.map_err(raise)?.into_py_any(py)) as Outcome
+        }))))
+    }
+
+    fn advance(&self, waker: &Waker) -> Option<Outcome> {
+        let mut future = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Poll::Ready(outcome) = future
+            .as_mut()?
+            .as_mut()
+            .poll(&mut Context::from_waker(waker))
+        else {
+            return None;
+        };
+        *future = None;
+        Some(outcome)
+    }
+}
+
+#[pymethods]
+impl Operation {
+    #[pyo3(signature = (timeout=None))]
+    fn block(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let deadline: Instant = deadline_after(duration(timeout)?);
+        let waker: Waker = Arc::new(ThreadWaker(thread::current())).into();
+        let failure: PyErr = loop {
+            let pause: Instant = deadline.min(Instant::now() + SIGNAL_INTERVAL);
+            let wait = || loop {
+                match (
+                    self.advance(&waker),
+                    pause.checked_duration_since(Instant::now()),
+                ) {
+                    (None, Some(left)) => thread::park_timeout(left),
+                    (outcome, _) => return outcome,
+                }
+            };
+            if let Some(outcome) = py.detach(wait) {
+                return outcome(py);
+            } else if let Err(signal) = py.check_signals() {
+                break signal;
+            } else if pause == deadline {
+                break PyTimeoutError::new_err("the wait has timed out");
+            }
+        };
+        self.abandon();
+        Err(failure)
+    }
+
+    /// Gives a tuple with the result, or `None` until `token` is among the wake-ups.
+    fn poll(
+        &self,
+        py: Python<'_>,
+        wakeups: &Wakeups,
+        token: u64,
+    ) -> PyResult<Option<(Py<PyAny>,)>> {
+        let waker: Waker = Arc::new(LoopWaker(wakeups.0.clone(), token)).into();
+        (py.detach(|| self.advance(&waker))
+            .map(|outcome| Ok((outcome(py)?,))))
+        .transpose()
+    }
+
+    /// A traceback can keep the object for long, and the future must not wait meanwhile.
+    fn abandon(&self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
+
+#[pymethods]
+impl Wakeups {
+    #[new]
+    fn new() -> PyResult<Self> {
+        Ok(Self(Arc::new((
+            Notifier::new().map_err(raise)?,
+            Mutex::default(),
+        ))))
+    }
+
+    fn fileno(&self) -> i32 {
+        self.0.0.as_fd().as_raw_fd()
+    }
+
+    fn take(&self) -> Vec<u64> {
+        self.0.0.clear();
+        std::mem::take(&mut self.0.1.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Wake for LoopWaker {
+    fn wake(self: Arc<Self>) {
+        let (notifier, tokens) = &*self.0;
+        tokens
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(self.1);
+        notifier.notify();
+    }
+}
+
+impl Wake for ThreadWaker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}

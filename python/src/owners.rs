@@ -1,0 +1,62 @@
+//! The Python objects that keep a pool's memory. Any thread can let go of one, and Python frees it later.
+
+#![allow(unsafe_code, reason = "asks the interpreter for a call")]
+
+use std::ffi::{c_int, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+use rdma_kit::fork::PerProcess;
+
+static RELEASED: PerProcess<Mutex<Released>> = PerProcess::new();
+
+#[derive(Default)]
+struct Released {
+    objects: Vec<Py<PyAny>>,
+    /// Set once the interpreter is exiting.
+    is_closed: bool,
+}
+
+pub struct Owner(Option<Py<PyAny>>);
+
+impl Owner {
+    pub fn new(object: Bound<'_, PyAny>) -> Self {
+        Self(Some(object.unbind()))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let mut released = lock();
+        if released.is_closed {
+            return std::mem::forget(self.0.take());
+        }
+        released.objects.extend(self.0.take());
+        if released.objects.len() == 1 {
+            // SAFETY: it needs no GIL, and the interpreter lives until `close` has had this lock. If its
+            // queue is full, the next pool frees them.
+            unsafe { pyo3::ffi::Py_AddPendingCall(Some(on_main_thread), std::ptr::null_mut()) };
+        }
+    }
+}
+
+pub fn free(py: Python<'_>) {
+    let objects: Vec<Py<PyAny>> = std::mem::take(&mut lock().objects);
+    objects.into_iter().for_each(|object| object.drop_ref(py));
+}
+
+pub fn close() {
+    lock().is_closed = true;
+}
+
+extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
+    Python::try_attach(free);
+    0
+}
+
+fn lock() -> MutexGuard<'static, Released> {
+    RELEASED
+        .get()
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+}
