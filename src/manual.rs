@@ -39,3 +39,7 @@ mod transfers {}
 #[cfg(all(feature = "rpc", feature = "tokio"))]
 #[doc = include_str!("../docs/tcp.md")]
 mod tcp {}
+
+#[cfg(all(feature = "tokio", feature = "cuda"))]
+#[doc = include_str!("../docs/gpu.md")]
+mod gpu {}

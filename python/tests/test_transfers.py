@@ -1,8 +1,5 @@
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -136,8 +133,3 @@ def test_nothing_lands_after_a_cancel_though_the_writer_was_frozen(engine, start
     writer.send_signal(signal.SIGCONT)
     assert peer.receive(20).data == b"awake"
     assert not target.any()
-
-
-def test_the_example_runs():
-    example = Path(__file__).parents[1] / "examples" / "paged_copy.py"
-    assert "both ways" in subprocess.check_output([sys.executable, example], text=True, timeout=50)

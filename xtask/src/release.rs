@@ -1,7 +1,7 @@
 //! `cargo xtask test-release`: what a new user gets from the packaged crates and from git.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -110,7 +110,28 @@ pub fn run() -> Result<()> {
         text_of(tool().args(["perf", "--seconds=0.02"]))?.contains("rpc bandwidth"),
         "it measures nothing"
     );
+    check_python(folder.path(), &url)?;
     println!("all passed");
+    Ok(())
+}
+
+fn check_python(folder: &Path, url: &str) -> Result<()> {
+    println!("making a wheel from git, and running an example with it");
+    let venv: PathBuf = folder.join("venv");
+    output_of(Command::new("python3").args(["-m", "venv"]).arg(&venv))?;
+    let python = |arguments: &[&str]| {
+        let mut command: Command = Command::new(venv.join("bin/python"));
+        text_of(command.current_dir(folder).args(arguments))
+    };
+    let source: String = format!("git+{url}#subdirectory=python");
+    python(&["-m", "pip", "wheel", "--wheel-dir=wheels", &source, "numpy"])?;
+    let from_wheels: [&str; 5] = ["-m", "pip", "install", "--no-index", "--find-links=wheels"];
+    python(&[&from_wheels[..], &["rdma-kit", "numpy"]].concat())?;
+    let output: String = python(&["repository/python/examples/paged_copy.py"])?;
+    ensure!(
+        output.contains("both ways"),
+        "the example printed {output:?}"
+    );
     Ok(())
 }
 
