@@ -15,6 +15,7 @@ use rdma_kit::drive::deadline_after;
 use rdma_kit::net;
 
 use crate::errors::{duration, raise};
+use crate::owners;
 
 /// How often a thread that waits lets Python handle signals.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -23,7 +24,10 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 
 #[pyclass(frozen)]
-pub struct Operation(Mutex<Option<Pin<Box<dyn Future<Output = Outcome> + Send>>>>);
+pub struct Operation {
+    future: Mutex<Option<Pin<Box<dyn Future<Output = Outcome> + Send>>>>,
+    is_taking: bool,
+}
 
 /// The operations of one event loop that want to be polled. Its descriptor is readable while there are any.
 #[pyclass(frozen)]
@@ -38,14 +42,26 @@ impl Operation {
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        Self(Mutex::new(Some(Box::pin(async move {
-            let result: net::Result<T> = future.await;
-            Box::new(|py: Python<'_>| result.map_err(raise)?.into_py_any(py)) as Outcome
-        }))))
+        Self {
+            future: Mutex::new(Some(Box::pin(async move {
+                let result: net::Result<T> = future.await;
+                Box::new(|py: Python<'_>| result.map_err(raise)?.into_py_any(py)) as Outcome
+            }))),
+            is_taking: false,
+        }
+    }
+
+    /// For a result that can be had only once. Signals are then handled before it is taken, because a
+    /// handler that raises afterwards would lose it.
+    pub fn taking(self) -> Self {
+        Self {
+            is_taking: true,
+            ..self
+        }
     }
 
     fn advance(&self, waker: &Waker) -> Option<Outcome> {
-        let mut future = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut future = self.future.lock().unwrap_or_else(PoisonError::into_inner);
         let Poll::Ready(outcome) = future
             .as_mut()?
             .as_mut()
@@ -65,6 +81,7 @@ impl Operation {
         let deadline: Instant = deadline_after(duration(timeout)?);
         let waker: Waker = Arc::new(ThreadWaker(thread::current())).into();
         let failure: PyErr = loop {
+            owners::free(py);
             let pause: Instant = deadline.min(Instant::now() + SIGNAL_INTERVAL);
             let wait = || loop {
                 match (
@@ -74,12 +91,15 @@ impl Operation {
                     (None, Some(left)) => thread::park_timeout(left),
                     (outcome, _) => return outcome,
                 }
+                if self.is_taking {
+                    return None;
+                }
             };
             if let Some(outcome) = py.detach(wait) {
                 return outcome(py);
             } else if let Err(signal) = py.check_signals() {
                 break signal;
-            } else if pause == deadline {
+            } else if Instant::now() >= deadline {
                 break PyTimeoutError::new_err("the wait has timed out");
             }
         };
@@ -94,6 +114,7 @@ impl Operation {
         wakeups: &Wakeups,
         token: u64,
     ) -> PyResult<Option<(Py<PyAny>,)>> {
+        owners::free(py);
         let waker: Waker = Arc::new(LoopWaker(wakeups.0.clone(), token)).into();
         (py.detach(|| self.advance(&waker))
             .map(|outcome| Ok((outcome(py)?,))))
@@ -102,7 +123,7 @@ impl Operation {
 
     /// A traceback can keep the object for long, and the future must not wait meanwhile.
     fn abandon(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.future.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }
 

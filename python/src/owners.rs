@@ -34,12 +34,13 @@ impl Drop for Owner {
         released.objects.extend(self.0.take());
         if released.objects.len() == 1 {
             // SAFETY: it needs no GIL, and the interpreter lives until `close` has had this lock. If its
-            // queue is full, the next pool frees them.
+            // queue is full, the next pool or wait frees them.
             unsafe { pyo3::ffi::Py_AddPendingCall(Some(on_main_thread), std::ptr::null_mut()) };
         }
     }
 }
 
+/// Every pool and wait calls it, because a main thread that is blocked makes no pending calls.
 pub fn free(py: Python<'_>) {
     let objects: Vec<Py<PyAny>> = std::mem::take(&mut lock().objects);
     objects.into_iter().for_each(|object| object.drop_ref(py));

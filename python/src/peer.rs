@@ -73,6 +73,7 @@ impl Peer {
                 .await?
                 .map(|it| (it.transfer(), it.into_vec())))
         })
+        .taking()
     }
 
     fn expect(&self, timeout: Option<f64>) -> PyResult<Transfer> {
