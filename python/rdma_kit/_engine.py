@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from ._pool import Pool, exportable, host_region
 from ._waiting import finish
 
 _MAX_REGIONS: int = 4096
+_worker_exit: Any = None
 
 
 class Engine:
@@ -29,15 +32,17 @@ class Engine:
         *,
         devices: Sequence[str] | str | None = None,
         tcp: bool = True,
-        secret: bytes = b"",
+        secret: bytes | str = b"",
         peer_timeout: float | None = None,
         fence_timeout: float | None = None,
     ) -> None:
         names: Sequence[str] | None = (
             devices.replace(",", " ").split() if isinstance(devices, str) else devices
         )
+        token: bytes = secret.encode() if isinstance(secret, str) else secret
+        _shut_down_with_worker()
         self._native: _native.Engine = _native.Engine(
-            names, tcp, secret, peer_timeout, fence_timeout
+            names, tcp, token, peer_timeout, fence_timeout
         )
         self._address: str | None = None if listen is None else self._native.listen(listen).block()
 
@@ -55,7 +60,7 @@ class Engine:
         peers that it is shared with may do: "r", "w" or "rw". This side's own transfers need none.
         """
         regions: Sequence[Any] = arrays if isinstance(arrays, list | tuple) else [arrays]
-        exports: list[Any] = [exportable(region) for region in regions]
+        exports: list[Any] = [exportable(index, region) for index, region in enumerate(regions)]
         return Pool(self._native.pool(exports, access, numa_node), regions)
 
     def allocate(
@@ -114,6 +119,24 @@ class Engine:
     ) -> _native.Operation[_native.Peer]:
         text: str = address.decode() if isinstance(address, bytes) else address
         return self._native.connect(text, timeout, retry)
+
+
+def _shut_down_with_worker() -> None:
+    """A worker that `multiprocessing` has forked ends without our `atexit` function."""
+    global _worker_exit
+    util: Any = sys.modules.get("multiprocessing.util")
+    if util is None or util.process.parent_process() is None:
+        return
+    if sys.modules["multiprocessing"].get_start_method(allow_none=True) == "spawn":
+        return
+    if _worker_exit is None or not _worker_exit.still_active():
+        _worker_exit = util.Finalize(None, _end_worker, exitpriority=-sys.maxsize)
+
+
+def _end_worker() -> None:
+    # The worker's threads may still use their peers, and it would join them only after this.
+    getattr(threading, "_shutdown", lambda: None)()
+    _native.shut_down()
 
 
 atexit.register(_native.shut_down)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from . import _native
-from ._pool import Pool
+from ._pool import Pool, native_pool
 from ._transfer import RemotePool, Transfer
 from ._waiting import finish
 
@@ -42,7 +42,7 @@ class Peer:
 
     def share(self, pool: Pool, tag: str) -> None:
         """Lets the peer reach all of `pool`, with the pool's access, until either side closes."""
-        self._native.share(pool._native, tag)
+        self._native.share(native_pool(pool), tag)
 
     def pool(self, tag: str, timeout: float | None = None) -> RemotePool:
         """Waits until the peer has shared a pool with this tag."""

@@ -42,13 +42,30 @@ def host_region(nbytes: int) -> memoryview:
     return memoryview(mapping)
 
 
-def exportable(array: Any) -> Any:
-    """PyTorch lets a tensor be resized under DLPack, but never again once NumPy has seen it."""
+def native_pool(pool: Pool) -> _native.Pool:
+    if not isinstance(pool, Pool):
+        raise TypeError(f"it takes a Pool from `Engine.pool`, not a {type(pool).__name__}")
+    return pool._native
+
+
+def exportable(index: int, array: Any) -> Any:
+    numpy: Any = sys.modules.get("numpy")
+    if numpy and isinstance(array, numpy.ndarray) and array.itemsize and not array.dtype.hasobject:
+        # Neither protocol knows every type, such as dates or a bfloat16 from another package.
+        return numpy.asarray(array).view(f"V{array.itemsize}")
     torch: Any = sys.modules.get("torch")
     if torch is None or not isinstance(array, torch.Tensor):
         return array
-    if array.is_cpu:
-        # It fails only without NumPy.
-        with contextlib.suppress(RuntimeError):
-            torch.empty(0, dtype=torch.uint8, device="cpu").set_(array.untyped_storage()).numpy()
+    if array.is_neg():
+        raise ValueError(f"array {index} is a negated view; use `resolve_neg()`")
+    if array.layout == torch.strided and array.is_contiguous() and array.numel():
+        end: int = (array.storage_offset() + array.numel()) * array.element_size()
+        if array.untyped_storage().nbytes() < end:
+            raise ValueError(f"array {index} has a storage that is too short, or has been freed")
+        if array.is_cpu:
+            # It can be resized under DLPack, but never again once NumPy has seen it. This fails
+            # only without NumPy.
+            with contextlib.suppress(RuntimeError):
+                whole: Any = torch.empty(0, dtype=torch.uint8, device="cpu")
+                whole.set_(array.untyped_storage()).numpy()
     return array.detach()

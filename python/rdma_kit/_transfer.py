@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import _native
-from ._pool import Pool
+from ._pool import Pool, native_pool
 from ._waiting import finish
 
 
@@ -63,7 +63,7 @@ class PageList:
     def start(
         self,
         *,
-        notice: bytes | None = None,
+        notice: bytes | bytearray | memoryview | None = None,
         timeout: float | None = None,
         expected_as: int | None = None,
         after: Any = None,
@@ -76,10 +76,13 @@ class PageList:
         """
         event: tuple[int, int, object] | None = None
         if after is not None:
+            if not hasattr(after, "cuda_event"):
+                raise TypeError(f"`after` is a torch.cuda.Event, not a {type(after).__name__}")
             if after.device is None:
                 raise ValueError("the event has not been recorded")
             event = (after.device.index, after.cuda_event, after)
-        return Transfer(self._native.start(notice, timeout, expected_as, event))
+        data: bytes | None = None if notice is None else memoryview(notice).tobytes()
+        return Transfer(self._native.start(data, timeout, expected_as, event))
 
 
 class RemotePool:
@@ -99,8 +102,8 @@ class RemotePool:
         Those are arrays of offsets in bytes. `lengths` is another, or one number for all. A page
         that is out of range, or targets that overlap, raise `ValueError`.
         """
-        return PageList(self._native.prepare(True, local._native, sources, targets, lengths))
+        return PageList(self._native.prepare(True, native_pool(local), sources, targets, lengths))
 
     def prepare_write(self, local: Pool, sources: Any, targets: Any, lengths: Any) -> PageList:
         """Like `prepare_read`, from `sources` in `local` to `targets` in this pool."""
-        return PageList(self._native.prepare(False, local._native, sources, targets, lengths))
+        return PageList(self._native.prepare(False, native_pool(local), sources, targets, lengths))

@@ -141,7 +141,8 @@ impl Engine {
                 scope.unless_closed(listener.accept()).await?,
                 &scope,
             ))
-        }))
+        })
+        .taking())
     }
 
     fn connect(&self, address: String, timeout: Option<f64>, retry: bool) -> PyResult<Operation> {
@@ -178,10 +179,7 @@ impl Engine {
                 .options(options),
             net::SharedPoolBuilder::numa_node,
         );
-        let builder = (regions.iter().enumerate())
-            .try_fold(builder, |builder, (index, array)| {
-                arrays::add_region(builder, index, array)
-            })?;
+        let builder = arrays::add_regions(builder, &regions)?;
         py.detach(|| builder.build(&self.node))
             .map(Pool)
             .map_err(raise)

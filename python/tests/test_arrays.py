@@ -2,6 +2,7 @@ import array
 import ctypes
 import gc
 import mmap
+import threading
 import time
 import weakref
 
@@ -46,6 +47,7 @@ def eventually_freed(reference):
         lambda: np.zeros((2, 4, 4), np.float16),
         lambda: np.zeros(8, [("One", "i4"), ("two", "f4")]),
         lambda: np.zeros(100, np.uint8)[3:67],
+        lambda: np.zeros((), "V64"),
     ],
 )
 def test_a_buffer_is_filled_in_place(pair, make):
@@ -72,6 +74,7 @@ def test_dlpack_is_filled_in_place(pair, wrap):
         (OnlyDlpack(np.zeros((2, 3)).T), ValueError, "not contiguous"),
         (np.zeros(0), ValueError, "empty"),
         (np.array([None]), ValueError, "Python objects"),
+        (np.array(["text"], "T"), ValueError, "array 1 cannot be exported"),
         ("text", TypeError, "neither the buffer protocol nor DLPack"),
     ],
 )
@@ -87,6 +90,43 @@ def test_an_array_in_a_pool_cannot_be_resized(engine):
         with pytest.raises((BufferError, ValueError)):
             resize()
     assert pool.regions == [8, 64, 8]
+
+
+def test_an_array_of_dates_is_filled_in_place(pair):
+    target = np.zeros(8, "datetime64[s]")
+    assert read_into(pair, target) == target.tobytes()
+
+
+def test_the_memory_under_an_array_cannot_be_closed(engine, tmp_path):
+    mapping, data = mmap.mmap(-1, 64), bytearray(64)
+    mapped = np.memmap(tmp_path / "file", mode="w+", shape=64)
+    # The first is how `multiprocessing.shared_memory` is used.
+    arrays = np.ndarray(64, np.uint8, memoryview(mapping))[8:], np.ndarray(8, float, data), mapped
+    pool = engine.pool(arrays)
+    for free in mapping.close, data.clear, mapped._mmap.close:
+        with pytest.raises(BufferError):
+            free()
+    assert pool.regions == [56, 64, 64]
+
+
+def test_an_array_is_freed_while_the_main_thread_is_blocked(engine):
+    freed = []
+
+    def work():
+        array = np.zeros(8)
+        reference = weakref.ref(array)
+        engine.pool(array)
+        del array
+        for _ in range(500):
+            with pytest.raises(TimeoutError):
+                engine.accept(0.01)
+            if reference() is None:
+                return freed.append(True)
+
+    worker = threading.Timer(0.1, work)
+    worker.start()
+    worker.join()
+    assert freed
 
 
 def test_an_allocated_pool_outlives_its_views(pair):

@@ -52,6 +52,7 @@ def test_a_listener_takes_only_its_secret():
             with pytest.raises(ConnectionError, match="secret"):
                 rdma_kit.Engine(secret=secret).connect(owner.address)
         assert rdma_kit.Engine(secret=b"ours").connect(owner.address).rails[0].is_up
+        assert rdma_kit.Engine(secret="ours").connect(owner.address).rails[0].is_up
 
 
 def test_a_peer_that_is_killed_is_a_connection_error(engine, start):
@@ -99,6 +100,24 @@ def test_ctrl_c_ends_a_wait(start, wait):
     time.sleep(0.1)
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=20) == ("goes on\n", "")
+
+
+def test_an_interrupt_loses_no_message_that_follows_it(run):
+    program = """
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def interrupt():
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.005)
+            to_owner.send(b"bye")
+        for _ in range(5):
+            try:
+                threading.Timer(0.12, interrupt).start()
+                to_user.receive()
+            except KeyboardInterrupt:
+                print(to_user.receive(5).data.decode())
+    """
+    assert run(program).split() == ["bye"] * 5
 
 
 def test_a_peer_stays_open_while_its_pool_is_held_and_closes_with_its_engine(engine):

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 BUSY = """
@@ -40,6 +43,31 @@ def test_the_last_message_before_an_exit_arrives(engine, run, program, profile):
     run(program, engine.address, before=before, RDMA_SOFT_PROFILE=profile)
     peer = engine.accept(10)
     assert [peer.receive(10), peer.receive(10)] == [(bytes(900_000), None), None]
+
+
+WORKER = """
+import multiprocessing, sys, threading, rdma_kit
+
+def work(address):
+    peer = rdma_kit.Engine().connect(address)
+    peer.send(b"first")
+    threading.Timer(0.1, peer.send, [bytes(900_000)]).start()
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context(sys.argv[1]).Process(target=work, args=[sys.argv[2]])
+    worker.start()
+    worker.join()
+    sys.exit(worker.exitcode)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_the_last_message_of_a_worker_arrives(engine, tmp_path, method):
+    (tmp_path / "worker.py").write_text(WORKER)
+    command = [sys.executable, tmp_path / "worker.py", method, engine.address]
+    assert subprocess.check_output(command, stderr=subprocess.STDOUT, timeout=50) == b""
+    peer = engine.accept(10)
+    assert [peer.receive(10) for _ in range(3)] == [(b"first", None), (bytes(900_000), None), None]
 
 
 def test_a_forked_child_is_refused_and_disturbs_nothing(run):

@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -28,6 +29,29 @@ def test_a_tensor_in_a_pool_cannot_be_resized(engine):
 def test_a_wrong_tensor_is_refused(engine):
     for tensor in torch.zeros(2, 3).T, torch.zeros(1).expand(8):
         with pytest.raises(ValueError, match="not contiguous"):
+            engine.pool(tensor)
+
+
+@pytest.mark.parametrize("left", [0, 16])
+def test_a_tensor_whose_storage_has_shrunk_is_refused(engine, left):
+    tensor = torch.zeros(1024)
+    tensor.untyped_storage().resize_(left)
+    with pytest.raises(ValueError, match="too short"):
+        engine.pool(tensor)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_tensor_of_a_read_only_file_is_refused(engine, tmp_path):
+    (tmp_path / "weights").write_bytes(bytes(4096))
+    with pytest.raises(ValueError, match="read-only"):
+        engine.pool(torch.from_numpy(np.memmap(tmp_path / "weights", mode="r")))
+
+
+def test_a_tensor_whose_memory_is_not_its_values_is_refused(engine):
+    plain = torch.zeros(4, dtype=torch.cfloat)
+    views = plain.conj(), torch._neg_view(plain)
+    for tensor in *views, plain.to_sparse(), plain.to("meta"), torch._efficientzerotensor(4):
+        with pytest.raises(ValueError, match="array 0"):
             engine.pool(tensor)
 
 

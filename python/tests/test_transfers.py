@@ -65,6 +65,10 @@ def test_a_page_list_is_any_array_of_integers(pair, make):
         (([0, 10], [0, 10], [1]), ValueError, "too short"),
         (([-1], [0], 1), ValueError, "negative"),
         (([0], [0], -1), ValueError, "negative"),
+        ((np.array([2**63], np.uint64), [0], 1), ValueError, "`sources` .* out of range"),
+        (([0], [0], 2**64), ValueError, "`lengths` .* out of range"),
+        ((np.array([True, False]), [0, 1], 1), TypeError, "booleans"),
+        ((np.ma.array([1, 2], mask=[0, 1]), [0, 1], 1), TypeError, "integers"),
         ((np.zeros(1), [0], 1), TypeError, "integers"),
         ((np.zeros((1, 1), np.int64), [0], 1), TypeError, "flat"),
         (([2**63 - 1], [0], 2**63 - 1), ValueError, "9223372036854775807"),
@@ -73,6 +77,19 @@ def test_a_page_list_is_any_array_of_integers(pair, make):
 def test_wrong_pages_are_refused(pair, lists, kind, cause):
     with pytest.raises(kind, match=cause):
         pair.share(noise(200), "r").prepare_read(pair.user.pool(noise(100)), *lists)
+
+
+def test_an_array_is_not_taken_for_a_pool(pair):
+    with pytest.raises(TypeError, match="Engine.pool"):
+        pair.to_user.share(noise(8), "tag")
+    with pytest.raises(TypeError, match="Engine.pool"):
+        pair.share(noise(8), "r").prepare_read(noise(8), [0], [0], 8)
+
+
+def test_a_notice_is_anything_that_a_message_can_be(pair):
+    pages = pair.share(noise(8), "r").prepare_read(pair.user.pool(noise(8)), [0], [0], 8)
+    pages.start(notice=bytearray(b"done")).wait()
+    assert pair.to_user.receive(10).data == b"done"
 
 
 def test_access_is_kept_to(pair):
