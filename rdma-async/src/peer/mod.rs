@@ -149,7 +149,7 @@ impl Peer {
         }))
     }
 
-    fn with<R>(&self, action: impl FnOnce(&mut Session, &mut Engine) -> R) -> Result<R> {
+    pub(crate) fn with<R>(&self, action: impl FnOnce(&mut Session, &mut Engine) -> R) -> Result<R> {
         self.node().shared().origin.check()?;
         let result: Option<R> =
             (self.node().shared()).with(|engine| engine.in_session(self.0.key, action));

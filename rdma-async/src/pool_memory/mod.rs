@@ -7,6 +7,8 @@
 
 #[cfg(feature = "cuda")]
 mod gpu;
+#[cfg(all(test, feature = "tokio"))]
+pub(crate) mod imitation;
 mod loans;
 mod ring;
 mod views;

@@ -184,9 +184,7 @@ impl RecordStream {
         }
         self.sent = self.sent.max(self.acknowledged);
         let spent: usize = (self.acknowledged - self.first) as usize;
-        if self.outgoing.len() - spent > MAX_UNACKNOWLEDGED {
-            return Err("it asks without taking the answers");
-        } else if 2 * spent >= self.outgoing.len() {
+        if 2 * spent >= self.outgoing.len() {
             self.outgoing.drain(..spent);
             self.first = self.acknowledged;
             rdma_core::conn::shrink(&mut self.outgoing);
@@ -196,6 +194,10 @@ impl RecordStream {
 
     /// Takes the bytes of the records that are complete, for [`Record::split`].
     pub(crate) fn take_records(&mut self) -> Result<Vec<u8>, Violation> {
+        // Here, because a peer can also ask by dialing lanes, and send no piece at all.
+        if self.end() - self.acknowledged > MAX_UNACKNOWLEDGED as u64 {
+            return Err("it asks without taking the answers");
+        }
         let mut end: usize = 0;
         while let Some(length) = self.incoming[end..].first_chunk() {
             let length: usize = u32::from_le_bytes(*length) as usize;
@@ -279,6 +281,17 @@ mod tests {
             }
             assert_eq!(arrived, pushed, "seed {seed}");
         }
+    }
+
+    /// A lane's keys and its end are answers too, and asking for those takes no piece.
+    #[test]
+    fn answers_do_not_pile_up_for_a_peer_that_sends_no_piece() {
+        let (mut stream, answer) = (RecordStream::default(), [0; 1 << 16]);
+        while stream.end() <= MAX_UNACKNOWLEDGED as u64 {
+            stream.take_records().unwrap();
+            stream.push(&Record::Message(&answer));
+        }
+        assert!(stream.take_records().is_err());
     }
 
     #[test]

@@ -1,10 +1,12 @@
 //! The ring between a GPU and a device, while copies come late.
 
+use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use rdma_kit::net::{Error, Options, Page, PageList, Peer, TransferOptions};
+use rdma_kit::soft::Verb;
 
 use super::*;
 use crate::net::peers::whole;
@@ -17,19 +19,20 @@ roles!(TESTS:
     a_transfer_waits_for_its_event_and_no_other_does,
     a_failing_copy_is_tried_again_and_then_reported,
     a_frozen_peer_leaves_the_ring_to_the_others,
+    a_lane_that_will_not_stop_keeps_its_slots,
 );
 
 const BYTES: usize = 3 * MIB;
 
-struct Rig {
+pub struct Rig {
     mover: Peer,
     owner: Peer,
     source: Cache,
     target: Cache,
-    list: PageList,
+    pub list: PageList,
 }
 
-async fn rig(gpu: &Gpu, is_read: bool, options: &Options) -> Rig {
+pub async fn rig(gpu: &Gpu, is_read: bool, options: &Options) -> Rig {
     let (mover, owner) =
         peers::pair_on(&Node::new().unwrap(), &Node::new().unwrap(), options).await;
     let ours = Cache::new(Some(gpu), mover.node(), &[BYTES], Rights::empty());
@@ -216,4 +219,42 @@ fn a_frozen_peer_leaves_the_ring_to_the_others() {
                 .all(|reader| reader.2.get() == pattern(1, BYTES))
         );
     });
+}
+
+fn a_lane_that_will_not_stop_keeps_its_slots() {
+    const CHUNK: usize = 256 << 10;
+    require_soft0();
+    let gpu = stand_in("");
+    rig::Executor::TokioOneThread.run(async {
+        let hub = Node::new().unwrap();
+        let own = Cache::new(Some(&gpu), &hub, &[CHUNK], Rights::empty());
+        let join = async |seed| {
+            let hasty = options().fence_timeout(Duration::ZERO);
+            let (peer, far) = peers::pair_on(&hub, &Node::new().unwrap(), &hasty).await;
+            let pool = peers::filled(far.node(), seed, CHUNK, Rights::READ_WRITE);
+            let remote = share(&far, &pool, &peer).await;
+            let read = remote.prepare_read(&own.0, whole(CHUNK)).unwrap();
+            read.start().unwrap().wait().await.unwrap();
+            faults(far.node()).hold_transfers(true);
+            (far, pool, remote, read)
+        };
+        let ((late, _, _, read), (other, target, remote, _)) = (join(1).await, join(2).await);
+        let read = read.start().unwrap();
+        for verb in [Verb::ModifyQp, Verb::DestroyQp] {
+            faults(&hub).fail(verb, NonZeroU32::MIN, libc::EIO);
+        }
+        assert_mentions(read.cancel().await.unwrap_err(), "quarantined");
+
+        // The read lands while another peer's pages wait in the ring. Nothing yields, so its owner knows no better.
+        own.set(&pattern(3, CHUNK));
+        let write = remote.prepare_write(&own.0, whole(CHUNK)).unwrap();
+        let write = write.start().unwrap();
+        for far in [&late, &other] {
+            std::thread::sleep(MOMENT);
+            faults(far.node()).hold_transfers(false);
+        }
+        write.wait().await.unwrap();
+        assert!(peers::contents(&target) == pattern(3, CHUNK));
+    });
+    crate::support::harness::pass_with_leaks();
 }

@@ -191,6 +191,10 @@ impl Carried {
         }
     }
 
+    pub(super) fn retire_slot(&mut self) {
+        std::mem::forget(self.own_slot.take());
+    }
+
     fn advance(&mut self, way: &mut Way<'_>, engine: &mut Engine) -> Result<()> {
         let (is_read, lane, chunk) = (self.itinerary.is_read(), way.lane, self.number);
         loop {

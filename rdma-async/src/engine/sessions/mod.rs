@@ -14,6 +14,8 @@ mod routes;
 mod serving;
 mod session;
 mod staging;
+#[cfg(all(test, feature = "tokio"))]
+mod tests;
 mod transfers;
 
 use std::collections::HashMap;

@@ -99,6 +99,10 @@ impl Reservations {
         Ok(())
     }
 
+    pub(super) fn retire_slots(&mut self) {
+        (self.all.iter_mut()).for_each(|it| std::mem::forget(it.slot.take()));
+    }
+
     /// After an error the lane is to be closed.
     pub(super) fn advance(
         &mut self,

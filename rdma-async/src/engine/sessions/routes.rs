@@ -207,7 +207,7 @@ impl Session {
                 engine.attach(&end.0, self.key);
                 lane.own_end = Some(end);
             }
-            (Ok(unwanted), None) => self.dismantle(unwanted, "the lane is not wanted", engine),
+            (Ok(unwanted), None) => _ = self.dismantle(unwanted, "the lane is not wanted", engine),
             (Err(error), Some(_)) => self.close_lane(id, Some(&error.to_string()), engine),
             (Err(_), None) => {}
         }
@@ -380,7 +380,7 @@ impl Session {
         else {
             return false;
         };
-        let lane: Lane = route.lanes.remove(index);
+        let mut lane: Lane = route.lanes.remove(index);
         if let Some(reason) = failure {
             rdma_core::report!(debug, reason, "a lane has failed");
             let failures: &mut Option<(u32, Instant)> = &mut route.failures[usize::from(lane.rail)];
@@ -397,7 +397,9 @@ impl Session {
         }
         if let Some(end) = lane.own_end {
             let key = end.0.key;
-            self.dismantle(end, failure.unwrap_or("a transfer was cancelled"), engine);
+            if !self.dismantle(end, failure.unwrap_or("a transfer was cancelled"), engine) {
+                lane.chunks.iter_mut().for_each(Carried::retire_slot);
+            }
             for job in lane.chunks.iter().filter_map(Carried::job) {
                 engine.channels[key].jobs.take_ended(job);
             }

@@ -13,13 +13,15 @@ use crate::wire::{LaneName, MAX_POOLS, MAX_RAILS, MAX_TAG, Record, Violation};
 use crate::{Error, Result};
 
 /// The peer may have that many pools of its own, each with a lane on every rail.
-const MAX_LANES: usize = MAX_POOLS * MAX_RAILS;
+pub(super) const MAX_LANES: usize = MAX_POOLS * MAX_RAILS;
 
 #[derive(Default)]
 pub(super) struct Serving {
     pools: Vec<(String, Arc<PoolMemory>)>,
     /// One that is being dialed is `None`.
     lanes: BTreeMap<u64, Option<Served>>,
+    /// Those that are being dialed, which goes on even if they are closed meanwhile.
+    dials: usize,
 }
 
 struct Served {
@@ -61,7 +63,7 @@ impl Session {
     ) -> Result<(Device, Arc<PoolMemory>), &'static str> {
         let pool: Option<&Arc<PoolMemory>> = match name.is_dialers == self.settings.has_dialed {
             true => self.routes.pool_awaiting(name.id),
-            false if self.serving.lanes.len() >= MAX_LANES => {
+            false if self.serving.lanes.len().max(self.serving.dials) >= MAX_LANES => {
                 return Err("the peer has too many lanes");
             }
             false => self
@@ -84,6 +86,7 @@ impl Session {
         if name.is_dialers == self.settings.has_dialed {
             return self.add_own_lane(name.id, made, engine);
         }
+        self.serving.dials -= usize::from(self.settings.has_dialed);
         let is_wanted: bool = match self.serving.lanes.get(&name.id) {
             Some(lane) => lane.is_none(),
             None => !self.settings.has_dialed && self.check_alive().is_ok(),
@@ -114,7 +117,7 @@ impl Session {
                     }),
                 );
             }
-            Ok(unwanted) => self.dismantle(unwanted, "the lane is not wanted", engine),
+            Ok(unwanted) => _ = self.dismantle(unwanted, "the lane is not wanted", engine),
             Err(error) if is_wanted => self.close_served(name.id, &error.to_string(), engine),
             Err(_) => {}
         }
@@ -139,6 +142,7 @@ impl Session {
         match self.site_of(name) {
             Ok((device, pool)) => {
                 self.serving.lanes.insert(id, None);
+                self.serving.dials += 1;
                 self.add_errand(Errand::Lane(name, device, pool), engine);
             }
             Err(reason) => self.close_served(id, reason, engine),
@@ -148,8 +152,14 @@ impl Session {
 
     /// Tells the peer even of a lane that it has never had, because it waits for that.
     pub(super) fn close_served(&mut self, lane: u64, reason: &str, engine: &mut Engine) {
-        if let Some(Some(Served { end, reservations })) = self.serving.lanes.remove(&lane) {
-            self.dismantle(end, reason, engine);
+        if let Some(Some(Served {
+            end,
+            mut reservations,
+        })) = self.serving.lanes.remove(&lane)
+        {
+            if !self.dismantle(end, reason, engine) {
+                reservations.iter_mut().for_each(Reservations::retire_slots);
+            }
             // That waits for its copies.
             drop(reservations);
         }
@@ -209,13 +219,16 @@ impl Session {
             .discard(std::mem::take(&mut self.serving.pools));
     }
 
+    /// Tells whether it has stopped. If not, it may yet use its slots, so no other lane must get them.
     pub(super) fn dismantle(
         &mut self,
         lane: (Link, Arc<Registration>),
         reason: &str,
         engine: &mut Engine,
-    ) {
-        self.has_runaway_lane |= !engine.cut(&lane.0, reason);
+    ) -> bool {
+        let has_stopped: bool = engine.cut(&lane.0, reason);
+        self.has_runaway_lane |= !has_stopped;
         engine.wakeups.waiters.discard(lane);
+        has_stopped
     }
 }
