@@ -25,7 +25,11 @@ const INVALID_DEVICE: c_int = 101;
 const NOT_READY: c_int = 600;
 const LAUNCH_FAILED: c_int = 719;
 const NOT_SUPPORTED: c_int = 801;
+const CAPTURE_UNSUPPORTED: c_int = 900;
+/// An error of a later driver, which the bindings do not know.
+const LATER_ERROR: c_int = 950;
 const MEMORY_TYPE: c_int = 2;
+const GLOBAL_CAPTURE: c_int = 0;
 
 struct Allocation {
     file: File,
@@ -45,13 +49,30 @@ static STAND_IN_LAUNCHES: AtomicU64 = AtomicU64::new(0);
 static STAND_IN_DELAY_MICROSECONDS: AtomicU64 = AtomicU64::new(100);
 #[unsafe(no_mangle)]
 static STAND_IN_FAILURES: AtomicU64 = AtomicU64::new(0);
+/// How many loads of a module are to fail, and whether some other thread is capturing a graph.
+#[unsafe(no_mangle)]
+static STAND_IN_LOAD_FAILURES: AtomicU64 = AtomicU64::new(0);
+#[unsafe(no_mangle)]
+static STAND_IN_CAPTURES: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static CONTEXTS: Cell<u32> = const { Cell::new(0) };
+    static CAPTURE_MODE: Cell<c_int> = const { Cell::new(GLOBAL_CAPTURE) };
 }
 
 fn has(mode: &str) -> bool {
     std::env::var("CUDA_STAND_IN").is_ok_and(|it| it == mode)
+}
+
+fn is_to_fail(left: &AtomicU64) -> bool {
+    (left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))).is_ok()
+}
+
+fn breaks_a_capture(call: &str) -> bool {
+    let kinds = ["Alloc", "Free", "Query", "Synchronize"];
+    STAND_IN_CAPTURES.load(SeqCst) > 0
+        && CAPTURE_MODE.get() == GLOBAL_CAPTURE
+        && kinds.iter().any(|kind| call.contains(kind))
 }
 
 fn allocate(length: usize, is_gpus: bool) -> u64 {
@@ -112,6 +133,9 @@ macro_rules! calls {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> c_int {
             assert!(!$needs_context || CONTEXTS.get() > 0, "{} needs a context", stringify!($name));
+            if breaks_a_capture(stringify!($name)) {
+                return CAPTURE_UNSUPPORTED;
+            }
             $body
         }
     )*};
@@ -120,6 +144,17 @@ macro_rules! calls {
 calls! { false:
     fn cuInit() { 0 }
     fn cuGetErrorString(_error: c_int, text: &mut *const c_char) { give(text, c"the stand-in refuses".as_ptr()) }
+    fn cuGetErrorName(error: c_int, text: &mut *const c_char) {
+        let name = match error {
+            OUT_OF_MEMORY => c"CUDA_ERROR_OUT_OF_MEMORY",
+            INVALID_DEVICE => c"CUDA_ERROR_INVALID_DEVICE",
+            LAUNCH_FAILED => c"CUDA_ERROR_LAUNCH_FAILED",
+            LATER_ERROR => c"CUDA_ERROR_OF_A_LATER_DRIVER",
+            _ => return INVALID_VALUE,
+        };
+        give(text, name.as_ptr())
+    }
+    fn cuThreadExchangeStreamCaptureMode(mode: &mut c_int) { *mode = CAPTURE_MODE.replace(*mode); 0 }
     fn cuDeviceGet(_device: usize, ordinal: c_int) { if ordinal == 0 { 0 } else { INVALID_DEVICE } }
     fn cuDeviceGetPCIBusId() { 0 }
     fn cuDevicePrimaryCtxRetain() { 0 }
@@ -129,11 +164,11 @@ calls! { false:
 
 calls! { true:
     fn cuCtxPopCurrent_v2() { CONTEXTS.set(CONTEXTS.get() - 1); 0 }
-    fn cuModuleLoadData() { 0 }
+    fn cuModuleLoadData() { if is_to_fail(&STAND_IN_LOAD_FAILURES) { OUT_OF_MEMORY } else { 0 } }
     fn cuModuleGetFunction() { 0 }
     fn cuModuleUnload() { 0 }
     fn cuPointerSetAttribute() { 0 }
-    fn cuEventQuery(event: &AtomicU32) { [NOT_READY, 0, LAUNCH_FAILED][event.load(SeqCst) as usize] }
+    fn cuEventQuery(event: &AtomicU32) { [NOT_READY, 0, LAUNCH_FAILED, LATER_ERROR][event.load(SeqCst) as usize] }
 
     fn cuMemAlloc_v2(start: &mut u64, length: usize) {
         if length > 4 << 30 { OUT_OF_MEMORY } else { give(start, allocate(length, true)) }
@@ -176,7 +211,7 @@ calls! { true:
         _kernel: usize, columns: u32, _rows: u32, _layers: u32, _x: u32, _y: u32, _z: u32, _shared: u32,
         stream: &Stream, parameters: &&[[u64; 3]; 64]
     ) {
-        if STAND_IN_FAILURES.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
+        if is_to_fail(&STAND_IN_FAILURES) {
             return LAUNCH_FAILED;
         }
         STAND_IN_LAUNCHES.fetch_add(1, SeqCst);

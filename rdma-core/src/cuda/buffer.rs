@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::context::check;
+use super::context::{check, find_call};
 use super::{Gpu, GpuPath, Owner};
 use crate::error::invalid;
 use crate::memory::Location;
@@ -15,6 +15,10 @@ use crate::{DeviceBuffer, MemoryOptions, ProtectionDomain, RemoteRegion, Result,
 
 /// An RDMA device maps a GPU's memory in pages of this size.
 const GPU_PAGE: usize = 64 << 10;
+
+/// `cuMemGetHandleForAddressRange`. The bindings lack it where they are built beside a toolkit before 11.7.
+type Export = unsafe extern "C" fn(*mut c_int, u64, usize, c_int, u64) -> sys::CUresult;
+const AS_DMA_BUF: c_int = 1;
 
 /// Memory of a [`Gpu`]. Clones and slices share it, and nothing orders two uses of the same bytes.
 #[derive(Clone, Debug)]
@@ -39,8 +43,8 @@ impl GpuBuffer {
         .ok_or_else(|| invalid!("a GPU cannot allocate {length} bytes"))?;
         let (action, mut start): (String, u64) = (format!("allocate {length} bytes on the GPU"), 0);
         // SAFETY: the pointer has room for the result.
-        gpu.context
-            .enter(|| check(&action, unsafe { sys::cuMemAlloc_v2(&mut start, rounded) }))?;
+        let allocate = || check(&action, unsafe { sys::cuMemAlloc_v2(&mut start, rounded) });
+        gpu.context.enter(allocate)?;
         let buffer: Self = Self {
             allocation: Arc::new(Allocation {
                 gpu: gpu.clone(),
@@ -136,8 +140,10 @@ impl GpuBuffer {
     pub fn open_to_peers(
         &self,
         domain: &ProtectionDomain,
-        access: (Rights, MemoryOptions),
+        (rights, options): (Rights, MemoryOptions),
     ) -> Result<(DeviceBuffer, RemoteRegion, GpuPath)> {
+        // On demand, a dma-buf is refused, and any address is taken only to fault in a transfer.
+        let access: (Rights, MemoryOptions) = (rights, options - MemoryOptions::ON_DEMAND);
         let open = |location: Location<'_>, path: GpuPath| {
             // SAFETY: the clone keeps the memory, to which no Rust reference can exist.
             unsafe {
@@ -186,20 +192,10 @@ impl GpuBuffer {
                 synchronous,
                 self.address(),
             );
-            if sys::culib()
-                .get::<unsafe extern "C" fn()>(b"cuMemGetHandleForAddressRange")
-                .is_err()
-            {
-                return Err(invalid!("the CUDA driver is too old to export a dma-buf"));
-            }
-            let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-            let exported = sys::cuMemGetHandleForAddressRange(
-                (&raw mut file).cast(),
-                self.address() - offset,
-                length,
-                kind,
-                0,
-            );
+            let export: Export = find_call("cuMemGetHandleForAddressRange")
+                .ok_or_else(|| invalid!("the CUDA driver is too old to export a dma-buf"))?;
+            let exported: sys::CUresult =
+                export(&mut file, self.address() - offset, length, AS_DMA_BUF, 0);
             check("export a dma-buf", exported).map(|()| (OwnedFd::from_raw_fd(file), offset))
         }
     }

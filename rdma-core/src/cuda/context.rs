@@ -1,6 +1,7 @@
 //! One GPU's primary context, which is also the one that frameworks use.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::{io, ptr};
 
 use cudarc::driver::sys::{self, CUresult};
@@ -30,26 +31,46 @@ pub(super) fn check(action: &str, result: CUresult) -> Result<()> {
     if result == CUresult::CUDA_SUCCESS {
         return Ok(());
     }
-    let mut text: *const c_char = ptr::null();
-    // SAFETY: the driver is loaded, since it gave the result. It leaves null or a static string.
-    let text: Option<&CStr> = unsafe {
-        sys::cuGetErrorString(result, &mut text);
-        (!text.is_null()).then(|| CStr::from_ptr(text))
+    // The driver names it, because formatting one that is newer than the bindings would crash.
+    let [text, name]: [Option<Cow<'_, str>>; 2] =
+        [sys::cuGetErrorString, sys::cuGetErrorName].map(|ask| {
+            let mut text: *const c_char = ptr::null();
+            // SAFETY: the driver is loaded, since it gave the result. It leaves null or a static string.
+            unsafe {
+                ask(result, &mut text);
+                (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy())
+            }
+        });
+    let cause: String = match text.zip(name) {
+        Some((text, name)) => format!("{text} ({name})"),
+        None => format!("CUDA error {}", result as u32),
     };
-    let cause: String = format!(
-        "{} ({result:?})",
-        text.unwrap_or_default().to_string_lossy()
-    );
     Err(Error::io(action, io::Error::other(cause)))
+}
+
+/// A call that older drivers lack, for which the bindings would panic.
+///
+/// # Safety
+/// The driver's library must be there, and `F` must be the call's type.
+pub(super) unsafe fn find_call<F: Copy>(name: &str) -> Option<F> {
+    // SAFETY: the caller vouches for both, and the library is never unloaded.
+    unsafe { sys::culib().get::<F>(name.as_bytes()).ok().map(|it| *it) }
 }
 
 impl Context {
     pub(super) fn open(ordinal: u32) -> Result<Self> {
         let action: String = format!("open GPU {ordinal}");
-        // SAFETY: it only loads the driver's library.
-        if !unsafe { sys::is_culib_present() } {
-            let cause: &str =
-                "libcuda is not installed, so this machine has no NVIDIA GPU that works";
+        // SAFETY: it only loads the driver's library, and looks for the latest call that we need.
+        let lack: Option<&str> = unsafe {
+            if !sys::is_culib_present() {
+                Some("libcuda is not installed, so this machine has no NVIDIA GPU that works")
+            } else if find_call::<*const c_void>("cuDevicePrimaryCtxRelease_v2").is_none() {
+                Some("the driver is older than CUDA 11.0")
+            } else {
+                None
+            }
+        };
+        if let Some(cause) = lack {
             return Err(Error::io(
                 action,
                 io::Error::new(io::ErrorKind::NotFound, cause),
@@ -90,9 +111,17 @@ impl Context {
         check("use the GPU's context", unsafe {
             sys::cuCtxPushCurrent_v2(self.raw)
         })?;
+        // Else, while any thread captures a graph, our waits would fail at once and spoil that graph.
+        let mut mode: sys::CUstreamCaptureMode =
+            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a mode.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
         let result: Result<T> = calls();
-        // SAFETY: it was pushed above.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        // SAFETY: as above, and the context was pushed.
+        unsafe {
+            sys::cuThreadExchangeStreamCaptureMode(&mut mode);
+            sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+        }
         result
     }
 

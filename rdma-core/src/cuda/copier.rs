@@ -131,7 +131,7 @@ impl Copier {
 /// Launches all the copies that have queued up, and then waits for them together.
 fn serve(context: &Context, jobs: &Receiver<(Job, Task)>) {
     let served: Result<()> = context.enter(|| {
-        let mut kernel: Option<Result<Kernel>> = None;
+        let mut kernel: Option<Kernel> = None;
         let mut watched: Vec<(Arc<RawEvent>, Task)> = Vec::new();
         loop {
             let first = match jobs.recv_timeout(if watched.is_empty() {
@@ -142,34 +142,30 @@ fn serve(context: &Context, jobs: &Receiver<(Job, Task)>) {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 received => received.ok(),
             };
-            let mut launched: Vec<(Task, Job)> = Vec::new();
-            for (job, task) in first.into_iter().chain(jobs.try_iter()) {
-                match &job {
-                    Job::Watch(event) => watched.push((event.clone(), task)),
-                    Job::Copy(spans, _) if task.begin() => {
-                        let kernel = kernel
-                            .get_or_insert_with(Kernel::load)
-                            .as_ref()
-                            .map_err(Error::to_string);
-                        match kernel.and_then(|kernel| {
-                            kernel.launch(spans).map_err(|error| error.to_string())
-                        }) {
-                            Ok(()) => launched.push((task, job)),
-                            failed => task.end(failed),
-                        }
+            // No job is dropped until all copies have ended: its owner may want an engine that waits for one.
+            let batch: Vec<(Job, Task)> = first.into_iter().chain(jobs.try_iter()).collect();
+            let mut launched: Vec<&Task> = Vec::new();
+            for (job, task) in &batch {
+                if let Job::Copy(spans, _) = job
+                    && task.begin()
+                {
+                    match Kernel::loaded(&mut kernel).and_then(|kernel| kernel.launch(spans)) {
+                        Ok(()) => launched.push(task),
+                        Err(error) => task.end(Err(error.to_string())),
                     }
-                    Job::Copy(..) => {}
                 }
             }
-            if let (Some(Ok(kernel)), false) = (&kernel, launched.is_empty()) {
+            if let (Some(kernel), false) = (&kernel, launched.is_empty()) {
                 let outcome: Result<(), String> = kernel
                     .stream
                     .wait("copy on the GPU")
                     .map_err(|error| error.to_string());
-                // All end before any memory is dropped, whose owner may want an engine that waits for one.
-                launched
-                    .iter()
-                    .for_each(|(task, _)| task.end(outcome.clone()));
+                launched.iter().for_each(|task| task.end(outcome.clone()));
+            }
+            for (job, task) in batch {
+                if let Job::Watch(event) = job {
+                    watched.push((event, task));
+                }
             }
             watched.retain(|(event, task)| {
                 match event.has_happened() {
@@ -187,6 +183,14 @@ fn serve(context: &Context, jobs: &Receiver<(Job, Task)>) {
 }
 
 impl Kernel {
+    /// A failure is not kept, because a GPU that is full now may have room later.
+    fn loaded(kernel: &mut Option<Self>) -> Result<&Self> {
+        match kernel {
+            Some(kernel) => Ok(kernel),
+            None => Ok(kernel.insert(Self::load()?)),
+        }
+    }
+
     fn load() -> Result<Self> {
         const ACTION: &str = "load the kernel that copies pages";
         let (stream, mut module): (Stream, sys::CUmodule) = (Stream::new()?, ptr::null_mut());
@@ -238,6 +242,15 @@ impl Kernel {
                 ptr::null_mut(),
             )
         })
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        // The channel's lock may have been held at the fork.
+        if self.context.origin.is_inherited() {
+            std::mem::forget(self.jobs.take());
+        }
     }
 }
 

@@ -5,6 +5,7 @@
     reason = "adopts memory and events, and steers the stand-in"
 )]
 
+mod driver;
 mod staging;
 
 use std::os::unix::process::CommandExt;
@@ -33,7 +34,7 @@ roles!(TESTS:
 );
 
 pub fn tests() -> Vec<Role> {
-    [TESTS, staging::TESTS].concat()
+    [TESTS, driver::TESTS, staging::TESTS].concat()
 }
 
 /// Starts the test again with the stand-in in that mode. Call it first.
