@@ -34,8 +34,6 @@ def test_wrong_arguments_are_named(pair):
         pair.user.accept()
     with pytest.raises((ValueError, rdma_kit.Error), match="1048576|1 MiB"):
         pair.to_user.send(bytes(2 << 20))
-    with pytest.raises(rdma_kit.Error, match="nonesuch"):
-        rdma_kit.Engine(devices="nonesuch")
 
 
 def test_an_address_may_come_as_a_store_gives_it(engine):
@@ -140,3 +138,18 @@ def test_closing_ends_a_wait_for_peers(engine):
     threading.Timer(0.3, engine.close).start()
     with pytest.raises(ConnectionError):
         engine.accept(20)
+
+
+def test_a_closed_engine_frees_its_port(engine):
+    place, kept = "127.0.0.1:0", []
+    for _ in range(20):
+        with rdma_kit.Engine(place) as owner:
+            place = owner.address.split("/")[0]
+            kept += [engine.connect(place), owner.accept(10)]
+    assert kept[-2].receive(10) is None
+
+
+def test_an_absent_device_is_told_from_the_present_ones():
+    with pytest.raises(rdma_kit.Error, match="nonesuch.*this machine has.*soft0") as refusal:
+        rdma_kit.Engine(devices="nonesuch")
+    assert "feature" not in str(refusal.value)

@@ -141,18 +141,24 @@ pub enum Error {
     },
 }
 
+const OR_SOFT: &str = if cfg!(feature = "soft") {
+    ""
+} else {
+    ", or enable the `soft` feature"
+};
+
 /// Why no device could be chosen.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum NoDevice {
     /// `libibverbs` is not installed.
-    #[error("{0}; install libibverbs and its providers, or enable the `soft` feature")]
+    #[error("{0}; install libibverbs and its providers{OR_SOFT}")]
     NoLibrary(rdma_sys_gen::LoadError),
     /// The library is there, but the kernel has no RDMA subsystem.
-    #[error("the kernel has no RDMA support; load `ib_uverbs`, or enable the `soft` feature")]
+    #[error("the kernel has no RDMA support; load `ib_uverbs`{OR_SOFT}")]
     NoKernelSupport,
     /// RDMA works, but there is no device.
-    #[error("there is no RDMA device; add a Soft-RoCE one, or enable the `soft` feature")]
+    #[error("there is no RDMA device; add a Soft-RoCE one{OR_SOFT}")]
     NoneInstalled,
     /// The named device is absent.
     #[error("there is no RDMA device named `{name}`: {detail}")]

@@ -23,7 +23,7 @@ const MAX_UNACCEPTED: usize = 1024;
 pub(super) const UNKNOWN_SESSION: &str = "the listener has given this peer up";
 pub(super) const DEVICE_DOWN: &str = "the listener's device is not working";
 
-/// Accepts [`Peer`]s. Dropping it refuses new ones, and its port is freed once its peers are gone too.
+/// Accepts [`Peer`]s. Dropping it refuses new ones, and its port is freed once its peers are closed or dropped too.
 pub struct PeerListener {
     listener: Listener,
     accepted: Receiver<Peer>,
@@ -79,7 +79,7 @@ impl PeerListener {
         let Ok(peer) = self.accepted.recv().await else {
             return self.listener.accept().await.and(Err(Error::Closed));
         };
-        peer.0.listener.get_or_init(|| self.listener.clone());
+        *peer.node().shared().origin.lock(&peer.0.listener) = Some(self.listener.clone());
         Ok(peer)
     }
 

@@ -34,7 +34,7 @@ struct Inner {
     token: Vec<u8>,
     shared: Mutex<Vec<SharedPool>>,
     /// Its rails and lanes come through that.
-    listener: std::sync::OnceLock<Listener>,
+    listener: Mutex<Option<Listener>>,
 }
 
 impl Peer {
@@ -85,7 +85,11 @@ impl Peer {
         self.with(Session::close)?;
         let pools = std::mem::take(&mut *self.node().shared().origin.lock(&self.0.shared));
         drop(pools);
-        self.closed().await
+        let closed: Result<()> = self.closed().await;
+        // Until now a rail could come back through it, with the last messages.
+        let listener = self.node().shared().origin.lock(&self.0.listener).take();
+        drop(listener);
+        closed
     }
 
     /// Waits for its end, after which it reaches no pool. It succeeds if one side closed it.
@@ -145,7 +149,7 @@ impl Peer {
             address,
             token,
             shared: Mutex::default(),
-            listener: std::sync::OnceLock::new(),
+            listener: Mutex::default(),
         }))
     }
 

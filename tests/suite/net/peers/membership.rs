@@ -242,6 +242,11 @@ fn peers_outlive_their_listener() {
         );
         assert_go_on(&dialed, &accepted).await;
         drop(accepted);
+        let listener = node.listen_for_peers(place, &options()).await.unwrap();
+        let _dialed = node.add_peer(listener.address(), &options()).await.unwrap();
+        let accepted = listener.accept().await.unwrap();
+        drop(listener);
+        accepted.close().await.unwrap();
         node.listen_for_peers(place, &options()).await.unwrap();
     });
 }
