@@ -306,8 +306,6 @@ impl Perftest {
     fn run(rig: &Rig, program: &str, arguments: &str) -> Result<Vec<f64>> {
         let side = |cpus| -> Result<Command> {
             let (mut command, device) = (rig.pinned_on_verbs(cpus, program)?, &rig.device);
-            // In its namespace it has no privilege. Any profile ends the default of an InfiniBand port.
-            command.env("RDMA_SOFT_PROFILE", "infiniband,no-memlock");
             command.args(["-F", "-d", &device.name]);
             command.args(device.port.iter().flat_map(|port| ["-i", port]));
             command.args(device.gid.iter().flat_map(|gid| ["-x", gid]));

@@ -95,7 +95,9 @@ impl Rig {
         if self.device.name != SOFT_DEVICE {
             return Ok(self.pinned(cpus, program));
         }
-        let taskset = soft::preloaded(self.programs.soft_library()?, "taskset")?;
+        let mut taskset = soft::preloaded(self.programs.soft_library()?, "taskset")?;
+        // In its namespace it has no privilege. Any profile ends the default of an InfiniBand port.
+        taskset.env("RDMA_SOFT_PROFILE", "infiniband,no-memlock");
         self.confined(&self.pin(taskset, cpus, program))
     }
 
