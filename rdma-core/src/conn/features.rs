@@ -197,7 +197,7 @@ mod tests {
 
     #[test]
     fn a_trailer_matches_its_golden_bytes_and_later_additions_are_ignored() {
-        let trailer = Trailer::decode(b"\x3f\x01\x01\x80\x08\x07\x06\x05\x04\x03\x02\x01more");
+        let trailer = Trailer::decode(b"\x7f\x01\x01\x80\x08\x07\x06\x05\x04\x03\x02\x01more");
         assert_eq!(trailer.features, Features::all());
         assert_eq!(trailer.token, 0x0102_0304_0506_0708);
     }
