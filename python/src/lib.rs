@@ -1,4 +1,4 @@
-//! The native half of the Python package. `rdma_kit/` gives each of its operations a blocking and an
+//! The native half of the Python package. `package/` gives each of its operations a blocking and an
 //! `asyncio` form.
 //!
 //! No Rust thread ever takes the GIL, so none can wait for Python or outlive the interpreter inside it.
