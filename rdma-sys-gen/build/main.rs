@@ -5,7 +5,6 @@ mod abi;
 #[cfg(feature = "bindgen")]
 mod bindings;
 
-use std::env;
 use std::error::Error;
 use std::path::PathBuf;
 
@@ -14,14 +13,18 @@ fn main() -> Result<(), Box<dyn Error>> {
     let folder = bindings_folder()?;
     println!("cargo::rustc-env=RDMA_BINDINGS={}", folder.display());
     #[cfg(feature = "abi-check")]
-    abi::build(&folder, &folder_in("OUT_DIR")?)?;
+    abi::build(
+        &folder_in("CARGO_MANIFEST_DIR")?.join("src").join(folder),
+        &folder_in("OUT_DIR")?,
+    )?;
     Ok(())
 }
 
 #[cfg(not(feature = "bindgen"))]
 fn bindings_folder() -> Result<PathBuf, Box<dyn Error>> {
     println!("cargo::rerun-if-changed=src/generated");
-    Ok(folder_in("CARGO_MANIFEST_DIR")?.join("src/generated"))
+    // Relative to `src`, because cargo keeps this script's output when a checkout is moved.
+    Ok(PathBuf::from("generated"))
 }
 
 #[cfg(feature = "bindgen")]
@@ -36,7 +39,8 @@ fn bindings_folder() -> Result<PathBuf, Box<dyn Error>> {
     Ok(folder)
 }
 
+#[cfg(any(feature = "abi-check", feature = "bindgen"))]
 fn folder_in(variable: &str) -> Result<PathBuf, String> {
-    let folder = env::var_os(variable).ok_or_else(|| format!("cargo did not set {variable}"));
+    let folder = std::env::var_os(variable).ok_or_else(|| format!("cargo did not set {variable}"));
     folder.map(PathBuf::from)
 }
