@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
-use rdma_kit::conn::Notifier;
+use rdma_kit::conn::Inbox;
 use rdma_kit::drive::deadline_after;
 use rdma_kit::net;
 
 use crate::errors::{duration, raise};
 use crate::owners;
+use crate::runtime::lock;
 
 /// How often a thread that waits lets Python handle signals.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -31,9 +32,7 @@ pub struct Operation {
 
 /// The operations of one event loop that want to be polled. Its descriptor is readable while there are any.
 #[pyclass(frozen)]
-pub struct Wakeups(Arc<(Notifier, Mutex<Vec<u64>>)>);
-
-struct LoopWaker(Arc<(Notifier, Mutex<Vec<u64>>)>, u64);
+pub struct Wakeups(Arc<Inbox<u64>>);
 
 struct ThreadWaker(Thread);
 
@@ -61,7 +60,7 @@ impl Operation {
     }
 
     fn advance(&self, waker: &Waker) -> Option<Outcome> {
-        let mut future = self.future.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut future = lock(&self.future);
         let Poll::Ready(outcome) = future
             .as_mut()?
             .as_mut()
@@ -115,7 +114,7 @@ impl Operation {
         token: u64,
     ) -> PyResult<Option<(Py<PyAny>,)>> {
         owners::free(py);
-        let waker: Waker = Arc::new(LoopWaker(wakeups.0.clone(), token)).into();
+        let waker: Waker = wakeups.0.waker(token);
         (py.detach(|| self.advance(&waker))
             .map(|outcome| Ok((outcome(py)?,))))
         .transpose()
@@ -123,7 +122,7 @@ impl Operation {
 
     /// A traceback can keep the object for long, and the future must not wait meanwhile.
     fn abandon(&self) {
-        *self.future.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *lock(&self.future) = None;
     }
 }
 
@@ -131,30 +130,15 @@ impl Operation {
 impl Wakeups {
     #[new]
     fn new() -> PyResult<Self> {
-        Ok(Self(Arc::new((
-            Notifier::new().map_err(raise)?,
-            Mutex::default(),
-        ))))
+        Inbox::new().map(Self).map_err(raise)
     }
 
     fn fileno(&self) -> i32 {
-        self.0.0.as_fd().as_raw_fd()
+        self.0.as_fd().as_raw_fd()
     }
 
     fn take(&self) -> Vec<u64> {
-        self.0.0.clear();
-        std::mem::take(&mut self.0.1.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-}
-
-impl Wake for LoopWaker {
-    fn wake(self: Arc<Self>) {
-        let (notifier, tokens) = &*self.0;
-        tokens
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(self.1);
-        notifier.notify();
+        self.0.take()
     }
 }
 

@@ -3,10 +3,12 @@
 #![allow(unsafe_code, reason = "asks the interpreter for a call")]
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use rdma_kit::fork::PerProcess;
+
+use crate::runtime::lock;
 
 static RELEASED: PerProcess<Mutex<Released>> = PerProcess::new();
 
@@ -27,7 +29,7 @@ impl Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let mut released = lock();
+        let mut released = lock(RELEASED.get());
         if released.is_closed {
             return std::mem::forget(self.0.take());
         }
@@ -42,22 +44,15 @@ impl Drop for Owner {
 
 /// Every pool and wait calls it, because a main thread that is blocked makes no pending calls.
 pub fn free(py: Python<'_>) {
-    let objects: Vec<Py<PyAny>> = std::mem::take(&mut lock().objects);
+    let objects: Vec<Py<PyAny>> = std::mem::take(&mut lock(RELEASED.get()).objects);
     objects.into_iter().for_each(|object| object.drop_ref(py));
 }
 
 pub fn close() {
-    lock().is_closed = true;
+    lock(RELEASED.get()).is_closed = true;
 }
 
 extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
     Python::try_attach(free);
     0
-}
-
-fn lock() -> MutexGuard<'static, Released> {
-    RELEASED
-        .get()
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
 }

@@ -13,6 +13,7 @@ mod cm_attempt;
 mod connector;
 mod features;
 mod heap;
+mod inbox;
 #[cfg(feature = "cm")]
 mod long_hello;
 mod neighbour;
@@ -42,6 +43,7 @@ pub(crate) use connector::Connector;
 pub use connector::{Detour, Dial};
 pub use features::Trailer;
 pub use heap::{has_much_room, shrink};
+pub use inbox::Inbox;
 pub use notifier::Notifier;
 pub use pending::{Pending, Task};
 pub use pipe::{Pipe, PipeState, Sending};

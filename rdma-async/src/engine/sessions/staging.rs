@@ -1,11 +1,10 @@
 //! What sessions need for the rings of GPUs' pools: a fair turn at their slots, and word of their copies.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{Wake, Waker};
+use std::sync::Arc;
+use std::task::Waker;
 
-use rdma_core::conn::Notifier;
+use rdma_core::conn::Inbox;
 
 use super::SessionKey;
 use crate::Result;
@@ -14,56 +13,28 @@ use crate::pool_memory::{Slot, Slots};
 
 #[derive(Default)]
 pub(super) struct Staging {
-    inbox: Option<Arc<Inbox>>,
+    inbox: Option<Arc<Inbox<SessionKey>>>,
     /// Those that wait for a slot, in order, each with whether it has asked in its last visit.
     line: VecDeque<(SessionKey, Arc<Slots>, bool)>,
-}
-
-/// The sessions that another thread has woken. That takes no lock of the engine's, which may be waiting for it.
-struct Inbox {
-    sessions: Mutex<Vec<SessionKey>>,
-    is_filled: AtomicBool,
-    notifier: Notifier,
-}
-
-struct SessionWaker(Arc<Inbox>, SessionKey);
-
-impl Wake for SessionWaker {
-    fn wake(self: Arc<Self>) {
-        let Self(inbox, session) = &*self;
-        (inbox
-            .sessions
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner))
-        .push(*session);
-        if !inbox.is_filled.swap(true, Ordering::AcqRel) {
-            inbox.notifier.notify();
-        }
-    }
 }
 
 impl Engine {
     /// One that has the session visited.
     pub(super) fn waker_of(&mut self, session: SessionKey) -> Result<Waker> {
-        let inbox: &Arc<Inbox> = match &mut self.sessions.staging.inbox {
+        let inbox: &Arc<Inbox<SessionKey>> = match &mut self.sessions.staging.inbox {
             Some(inbox) => inbox,
             vacant => {
-                let notifier: Notifier = Notifier::new()?;
-                self.wakeups.poller.watch(&notifier)?;
-                vacant.insert(Arc::new(Inbox {
-                    sessions: Mutex::default(),
-                    is_filled: false.into(),
-                    notifier,
-                }))
+                let inbox: Arc<Inbox<SessionKey>> = Inbox::new()?;
+                self.wakeups.poller.watch(&inbox)?;
+                vacant.insert(inbox)
             }
         };
-        Ok(Arc::new(SessionWaker(inbox.clone(), session)).into())
+        Ok(inbox.waker(session))
     }
 
     #[inline]
     pub(in crate::engine) fn has_woken_sessions(&self) -> bool {
-        (self.sessions.staging.inbox.as_ref())
-            .is_some_and(|inbox| inbox.is_filled.load(Ordering::Relaxed))
+        (self.sessions.staging.inbox.as_ref()).is_some_and(|inbox| inbox.is_filled())
     }
 
     #[cold]
@@ -71,14 +42,7 @@ impl Engine {
         let Some(inbox) = &self.sessions.staging.inbox else {
             return;
         };
-        inbox.notifier.clear();
-        inbox.is_filled.swap(false, Ordering::AcqRel);
-        for session in (inbox
-            .sessions
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner))
-        .drain(..)
-        {
+        for session in inbox.take() {
             self.wakeups.activate(session);
         }
     }
