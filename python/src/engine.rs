@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use constant_time_eq::constant_time_eq;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rdma_kit::cuda::{Gpu, GpuBuffer};
@@ -65,15 +66,8 @@ impl Engine {
     ) -> PyResult<Self> {
         let settings = QueuePair::builder().tcp(if tcp { Tcp::WithoutRdma } else { Tcp::Never });
         let mut options: Options = Options::new().queue_pair(settings).token(secret.clone());
-        // It looks at every byte, so that its time does not tell how many were right.
-        let differs = move |token: &[u8]| {
-            token.len() != secret.len()
-                || token
-                    .iter()
-                    .zip(&secret)
-                    .fold(0, |bits, (a, b)| bits | (a ^ b))
-                    != 0
-        };
+        // In constant time, which does not tell how many bytes were right.
+        let differs = move |token: &[u8]| !constant_time_eq(token, &secret);
         options = options.accept_if(move |peer| match differs(peer.token()) {
             true => Err(Refusal::new("the `secret` is another one")),
             false => Ok(()),
