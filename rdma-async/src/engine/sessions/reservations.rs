@@ -1,6 +1,7 @@
 //! The slots of our ring that the peer has asked for on one lane.
 
 use std::sync::Arc;
+use std::task::Waker;
 
 use rdma_core::Rights;
 use rdma_core::conn::Pending;
@@ -39,6 +40,13 @@ enum Step {
     Released,
     Scattering,
     Over,
+}
+
+impl Reservation {
+    fn start_copy(&mut self, ring: &Ring, waker: Waker) {
+        self.copy = (self.slot.as_ref())
+            .map(|slot| (ring.copier.clone()).copy(&self.pieces, slot, self.is_read, waker));
+    }
 }
 
 impl Reservations {
@@ -114,14 +122,17 @@ impl Reservations {
         for it in &mut self.all {
             while it.copy.as_ref().is_none_or(|copy| copy.outcome().is_some()) {
                 it.copy.take().and_then(|copy| copy.outcome()).transpose()?;
-                let (chunk, was): (u64, Step) = (it.chunk, it.step);
-                it.step = match (was, &it.slot) {
+                let chunk: u64 = it.chunk;
+                it.step = match (it.step, &it.slot) {
                     (Step::Waiting, _) if held < self.ring.served.share => {
                         it.slot = engine.take_slot(session, &self.ring.served);
                         if it.slot.is_none() {
                             break;
                         }
                         held += 1;
+                        if it.is_read {
+                            it.start_copy(&self.ring, engine.waker_of(session)?);
+                        }
                         Step::Gathering
                     }
                     (Step::Gathering, Some(slot)) => {
@@ -132,7 +143,10 @@ impl Reservations {
                         });
                         Step::Lent
                     }
-                    (Step::Released, _) => Step::Scattering,
+                    (Step::Released, _) => {
+                        it.start_copy(&self.ring, engine.waker_of(session)?);
+                        Step::Scattering
+                    }
                     (Step::Scattering, _) => {
                         stream.push(&Record::Stored { lane, chunk });
                         (it.slot, held) = (None, held - 1);
@@ -140,16 +154,6 @@ impl Reservations {
                     }
                     _ => break,
                 };
-                if let (Some(slot), (Step::Waiting, true) | (Step::Released, false)) =
-                    (&it.slot, (was, it.is_read))
-                {
-                    it.copy = Some(self.ring.copier.clone().copy(
-                        &it.pieces,
-                        slot,
-                        it.is_read,
-                        engine.waker_of(session)?,
-                    ));
-                }
             }
         }
         self.all.retain(|it| it.step != Step::Over);
