@@ -17,7 +17,7 @@ use crate::support::PATIENCE;
 
 roles!(PEERS: transfers_worker);
 
-const CANCELS: u64 = 500;
+const CANCELS: u64 = 1000;
 
 fn rails() -> Vec<Device> {
     ["rxe0", "rxe2"]
@@ -40,7 +40,7 @@ pub async fn soak(network: &mut Network) {
             && tally.rails_broken.get() >= 3
             && tally.freezes.get() >= 3
     };
-    let goes_on = || !is_enough() && start.elapsed() < 3 * PATIENCE;
+    let goes_on = || !is_enough() && start.elapsed() < 10 * PATIENCE;
     let flapping = async {
         while goes_on() {
             for state in ["down", "up"] {

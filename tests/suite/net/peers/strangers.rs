@@ -136,7 +136,11 @@ fn a_key_works_only_on_lanes_to_its_own_pool() {
             Stranger::join(&listener).await,
         );
         to_friend.share(&secret, "secret").unwrap();
-        assert!(other.lane(1, 0, true).await.is_err());
+        let reason = match iwarp::is_used() {
+            true => "rejected the connection",
+            false => "not wanted",
+        };
+        assert_mentions(other.lane(1, 0, true).await.unwrap_err(), reason);
         to_other.share(&public, "public").unwrap();
 
         let lane = friend.lane(1, 0, true).await.unwrap();
@@ -154,7 +158,7 @@ fn a_key_works_only_on_lanes_to_its_own_pool() {
 
         let again = friend.lane(2, 0, true).await.unwrap();
         assert!(can_read(&again, &friend.keys().await).await);
-        drop(to_friend);
+        to_friend.close().await.ok();
         assert!(!can_read(&again, &key).await);
     });
 }
