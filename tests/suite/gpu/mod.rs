@@ -17,7 +17,7 @@ use rdma_kit::net::{Node, SharedPool};
 use rdma_kit::rpc::{Client, Method, Payload, Reply, Server};
 use rdma_kit::{Device, Rights, soft};
 
-use crate::net::peers::{self, after, scattered, share};
+use crate::net::peers::{self, after, complete, scattered, share};
 use crate::net::rig::{self, holding, on_one_runtime, options, require_soft0};
 use crate::support::harness::{Role, command_for, own_role, skip};
 use crate::support::programs::example;
@@ -177,25 +177,11 @@ async fn check_pages(gpu: &Gpu, node: impl Fn() -> Node) -> GpuPath {
             ours.set(&own);
             theirs.set(&far);
             let pages = scattered(seed, BYTES, longest);
-            remote
-                .prepare_write(&ours.0, pages.clone())
-                .unwrap()
-                .start()
-                .unwrap()
-                .wait()
-                .await
-                .unwrap();
+            complete(&remote.prepare_write(&ours.0, pages.clone()).unwrap()).await;
             let far = after(far, &own, &pages);
             assert!(theirs.get() == far);
             let pages = scattered(seed + 10, BYTES, longest);
-            remote
-                .prepare_read(&ours.0, pages.clone())
-                .unwrap()
-                .start()
-                .unwrap()
-                .wait()
-                .await
-                .unwrap();
+            complete(&remote.prepare_read(&ours.0, pages.clone()).unwrap()).await;
             assert!(ours.get() == after(own, &far, &pages));
         }
         paths.extend(

@@ -50,7 +50,7 @@ pub async fn rig(gpu: &Gpu, is_read: bool, options: &Options) -> Rig {
             theirs,
         ),
     };
-    list.start().unwrap().wait().await.unwrap();
+    complete(&list).await;
     source.set(&pattern(1, BYTES));
     Rig {
         mover,
@@ -79,7 +79,7 @@ fn a_large_pool_moves_through_a_bounded_ring_with_few_calls() {
             .await
             .prepare_read(&target.0, pages.clone())
             .unwrap();
-        list.start().unwrap().wait().await.unwrap();
+        complete(&list).await;
         assert!(target.get() == after(vec![0; PAGES * PAGE], &bytes, &pages));
         // On each side, one for every eight pages.
         assert_eq!(
@@ -123,7 +123,7 @@ fn no_staged_copy_lands_after_a_cancel() {
             pause(2 * MOMENT).await;
             assert!(rig.target.get() == vec![0; BYTES], "case {case}");
             if case < 4 {
-                rig.list.start().unwrap().wait().await.unwrap();
+                complete(&rig.list).await;
                 assert!(rig.target.get() == pattern(1, BYTES));
             }
         }
@@ -142,7 +142,7 @@ fn a_transfer_waits_for_its_event_and_no_other_does() {
                 .start_with(TransferOptions::new().after(event))
                 .unwrap()
         });
-        rig.list.start().unwrap().wait().await.unwrap();
+        complete(&rig.list).await;
         assert!(within(MOMENT, waiting.wait()).await.is_none() && waiting.moved() == 0);
         cancelled.cancel().await.unwrap();
         eventually("the event is let go", || Arc::strong_count(&words[2]) == 1).await;
@@ -169,7 +169,7 @@ fn a_failing_copy_is_tried_again_and_then_reported() {
             assert!(matches!(error, Error::TransferFailed(_)), "{error}");
             assert_mentions(error, "CUDA_ERROR_LAUNCH_FAILED");
             failures.store(2, SeqCst);
-            rig.list.start().unwrap().wait().await.unwrap();
+            complete(&rig.list).await;
             assert!(rig.target.get() == pattern(1, BYTES));
         }
     });
@@ -189,7 +189,7 @@ fn a_frozen_peer_leaves_the_ring_to_the_others() {
                 .await
                 .prepare_read(&target.0, whole(BYTES))
                 .unwrap();
-            list.start().unwrap().wait().await.unwrap();
+            complete(&list).await;
             target.set(&vec![0; BYTES]);
             (reader, served, target, list)
         };
@@ -234,7 +234,7 @@ fn a_lane_that_will_not_stop_keeps_its_slots() {
             let pool = peers::filled(far.node(), seed, CHUNK, Rights::READ_WRITE);
             let remote = share(&far, &pool, &peer).await;
             let read = remote.prepare_read(&own.0, whole(CHUNK)).unwrap();
-            read.start().unwrap().wait().await.unwrap();
+            complete(&read).await;
             faults(far.node()).hold_transfers(true);
             (far, pool, remote, read)
         };

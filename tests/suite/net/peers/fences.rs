@@ -47,7 +47,7 @@ async fn rig((mover, owner): (Peer, Peer), is_read: bool) -> Rig {
         true => (remote.prepare_read(&ours, whole(BYTES)).unwrap(), ours),
         false => (remote.prepare_write(&ours, whole(BYTES)).unwrap(), theirs),
     };
-    list.start().unwrap().wait().await.unwrap();
+    complete(&list).await;
     wipe(&target);
     Rig {
         mover,
@@ -137,7 +137,7 @@ fn a_stalled_writer_lands_nothing_after_the_cancel_and_others_finish() {
                 .prepare_write(&source, whole(PAGE))
                 .unwrap();
             for times_out in [false, true] {
-                innocent.start().unwrap().wait().await.unwrap();
+                complete(&innocent).await;
                 wipe(&beside);
                 let expected = rig
                     .owner
@@ -163,7 +163,7 @@ fn a_stalled_writer_lands_nothing_after_the_cancel_and_others_finish() {
                 assert!(contents(&beside) == pattern(2, PAGE));
                 assert_go_on(&rig.mover, &rig.owner).await;
                 assert!(is_wiped(&rig.target));
-                rig.list.start().unwrap().wait().await.unwrap();
+                complete(&rig.list).await;
                 wipe(&rig.target);
             }
         })
@@ -187,7 +187,7 @@ fn a_stalled_owner_fills_nothing_after_a_read_times_out() {
             assert_go_on(&rig.mover, &rig.owner).await;
             assert!(is_wiped(&rig.target));
             drop(pages);
-            rig.list.start().unwrap().wait().await.unwrap();
+            complete(&rig.list).await;
             assert!(contents(&rig.target) == pattern(1, BYTES));
         })
         .await;
@@ -221,7 +221,7 @@ fn a_write_that_the_sender_gave_up_never_overtakes_a_later_one() {
         };
         let (old, new) = (list(1).unwrap(), list(2).unwrap());
         for list in [&new, &old] {
-            list.start().unwrap().wait().await.unwrap();
+            complete(list).await;
         }
         for _ in 0..5 {
             faults(owner.node()).hold_transfers(true);
@@ -232,7 +232,7 @@ fn a_write_that_the_sender_gave_up_never_overtakes_a_later_one() {
             later.wait().await.unwrap();
             pause(MOMENT / 5).await;
             assert!(contents(&target) == pattern(2, PAGE));
-            old.start().unwrap().wait().await.unwrap();
+            complete(&old).await;
         }
     });
 }

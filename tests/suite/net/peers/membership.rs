@@ -124,7 +124,7 @@ fn a_peer_that_exits_is_lost_at_once_and_its_successor_is_added() {
                 .unwrap()
                 .prepare_read(&target, whole(MIB))
                 .unwrap();
-            list.start().unwrap().wait().await.unwrap();
+            complete(&list).await;
             assert!(contents(&target) == pattern(1, MIB));
             let reads = Vec::from_iter((0..500).map(|_| list.start().unwrap()));
             worker.kill();
@@ -262,14 +262,7 @@ fn dropped_pools_leave_no_lanes_behind() {
             .await;
             for _ in 0..20 {
                 let target = zeroed(reader.node(), PAGE, Rights::empty());
-                remote
-                    .prepare_read(&target, whole(PAGE))
-                    .unwrap()
-                    .start()
-                    .unwrap()
-                    .wait()
-                    .await
-                    .unwrap();
+                complete(&remote.prepare_read(&target, whole(PAGE)).unwrap()).await;
             }
             eventually("only the rail is left", || {
                 reader.node().connections() + owner.node().connections() == 2

@@ -10,7 +10,7 @@ mod transfers;
 use std::time::Duration;
 
 use rdma_kit::Rights;
-use rdma_kit::net::{Node, Options, Page, Peer, RemotePool, SharedPool};
+use rdma_kit::net::{Node, Options, Page, PageList, Peer, RemotePool, SharedPool};
 
 use super::rig::options;
 use crate::support::harness::Role;
@@ -84,6 +84,11 @@ pub async fn share(owner: &Peer, pool: &SharedPool, user: &Peer) -> RemotePool {
     user.pool(&tag).await.unwrap()
 }
 
+/// Starts a transfer, which must succeed.
+pub async fn complete(list: &PageList) {
+    list.start().unwrap().wait().await.unwrap();
+}
+
 pub fn whole(bytes: usize) -> [Page; 1] {
     [Page::new(0, 0, bytes)]
 }
@@ -127,7 +132,7 @@ pub async fn assert_go_on(one: &Peer, other: &Peer) {
             .await
             .prepare_read(&target, whole(PAGE))
             .unwrap();
-        list.start().unwrap().wait().await.unwrap();
+        complete(&list).await;
         assert!(contents(&target) == pattern(77, PAGE));
         mover.send(b"still there").await.unwrap();
         assert_eq!(&owner.receive().await.unwrap().unwrap()[..], b"still there");

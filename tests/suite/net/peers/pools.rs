@@ -39,7 +39,7 @@ fn it_is_registered_once_for_all_peers() {
                 .await
                 .prepare_read(&target, page)
                 .unwrap();
-            list.start().unwrap().wait().await.unwrap();
+            complete(&list).await;
             assert!(contents(&target) == pattern(1, 2 * MIB)[index * PAGE..][..PAGE]);
             peers.push((user, serving));
             after_first = if index == 0 {
@@ -76,7 +76,7 @@ fn the_defaults_fit_the_usual_limit_and_more_is_refused_clearly() {
             .await
             .prepare_write(&source, whole(2 * MIB))
             .unwrap();
-        list.start().unwrap().wait().await.unwrap();
+        complete(&list).await;
         assert!(contents(&target) == contents(&source));
     });
 }
@@ -97,7 +97,7 @@ fn a_pool_on_demand_is_not_limited() {
         source.copy_in(15 * MIB, &pattern(1, MIB)).unwrap();
         let remote = share(&other, &target, &one).await;
         let list = remote.prepare_write(&source, whole(16 * MIB)).unwrap();
-        list.start().unwrap().wait().await.unwrap();
+        complete(&list).await;
         assert!(contents(&target) == contents(&source));
     });
 }
@@ -192,7 +192,7 @@ fn a_forgotten_read_keeps_its_pages_until_it_has_ended() {
             .await
             .prepare_read(&pool, whole(PAGE))
             .unwrap();
-        list.start().unwrap().wait().await.unwrap();
+        complete(&list).await;
         faults(owner.node()).hold_transfers(true);
         drop(list.start().unwrap());
         assert_mentions(pool.slice(0..1).unwrap_err(), "in use by a read");
@@ -262,14 +262,7 @@ fn adopted_memory_moves_and_its_owner_goes_last() {
         let target = zeroed(reader.node(), PAGE, Rights::empty());
         let remote = share(&owner, &source, &reader).await;
         drop(source);
-        remote
-            .prepare_read(&target, whole(PAGE))
-            .unwrap()
-            .start()
-            .unwrap()
-            .wait()
-            .await
-            .unwrap();
+        complete(&remote.prepare_read(&target, whole(PAGE)).unwrap()).await;
         assert!(contents(&target) == pattern(6, PAGE));
         assert_eq!(Arc::strong_count(&witness), 2);
         owner.close().await.unwrap();
@@ -294,7 +287,7 @@ fn a_dma_buf_is_a_region_like_any_other() {
             .await
             .prepare_write(&source, whole(300))
             .unwrap();
-        list.start().unwrap().wait().await.unwrap();
+        complete(&list).await;
         let mut landed = [0; 300];
         target.copy_out(0, &mut landed[..100]).unwrap();
         file.read_exact_at(&mut landed[100..], PAGE as u64).unwrap();

@@ -51,7 +51,7 @@ fn moved(peer: &Peer) -> Vec<u64> {
 async fn until_used(peer: &Peer, list: &PageList, rail: usize) {
     let before = moved(peer)[rail];
     for _ in 0..2000 {
-        list.start().unwrap().wait().await.unwrap();
+        complete(list).await;
         if moved(peer)[rail] > before {
             return;
         }
@@ -200,7 +200,7 @@ fn a_rail_that_only_falls_silent_is_found_out() {
         faults_of(&rig.devices[1][0]).hold_transfers(true);
         rig.mover.send(b"through").await.unwrap();
         for _ in 0..4 {
-            rig.list.start().unwrap().wait().await.unwrap();
+            complete(&rig.list).await;
         }
         assert_eq!(&rig.owner.receive().await.unwrap().unwrap()[..], b"through");
         // What was stuck on the rail must not come after all.
@@ -306,7 +306,7 @@ fn moves_on_siblings() {
             .prepare_write(&source, whole(BYTES))
             .unwrap();
         for _ in 0..10 {
-            list.start().unwrap().wait().await.unwrap();
+            complete(&list).await;
         }
         assert_eq!(moved(&mover), [0, 10 * BYTES as u64]);
 

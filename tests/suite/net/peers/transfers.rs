@@ -55,14 +55,7 @@ fn scattered_pages_move_both_ways_between_regions_of_any_size() {
                 );
 
                 let pages = scattered(seed + 10, BYTES, longest);
-                remote
-                    .prepare_read(&ours, pages.clone())
-                    .unwrap()
-                    .start()
-                    .unwrap()
-                    .wait()
-                    .await
-                    .unwrap();
+                complete(&remote.prepare_read(&ours, pages.clone()).unwrap()).await;
                 assert!(contents(&ours) == after(here, &there, &pages));
             }
         })
@@ -115,7 +108,7 @@ fn both_sides_move_pages_at_once() {
                 .await
                 .prepare_write(&source, whole(BYTES))
                 .unwrap();
-            list.start().unwrap().wait().await.unwrap();
+            complete(&list).await;
             assert!(contents(&target) == pattern(seed, BYTES));
         };
         join_all(
@@ -177,14 +170,7 @@ fn a_notice_has_the_identity_and_the_bytes_and_follows_the_pages() {
                 zeroed(owner.node(), MIB, Rights::WRITE),
             );
             let remote = share(&owner, &target, &writer).await;
-            remote
-                .prepare_write(&source, whole(8))
-                .unwrap()
-                .start()
-                .unwrap()
-                .wait()
-                .await
-                .unwrap();
+            complete(&remote.prepare_write(&source, whole(8)).unwrap()).await;
             for (bytes, text) in [(MIB, pattern(2, 10_000)), (0, Vec::new())] {
                 let list = remote.prepare_write(&source, whole(bytes)).unwrap();
                 let transfer = list
@@ -287,7 +273,7 @@ fn messages_keep_their_order_and_unread_ones_hold_up_no_transfer() {
             writer.send(&pattern(seed, length)).await.unwrap();
         }
         assert!(within(MOMENT, writer.send(b"dropped")).await.is_none());
-        list.start().unwrap().wait().await.unwrap();
+        complete(&list).await;
         let noticed = list
             .start_with(TransferOptions::new().notice("last"))
             .unwrap();
