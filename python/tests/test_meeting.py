@@ -36,6 +36,15 @@ def test_every_rank_meets_every_other_despite_a_stale_address():
             assert ranks[other][1][rank].receive(10).data == bytes([rank, other])
 
 
+def test_a_rank_and_a_size_hold_with_the_default_store(engine, monkeypatch):
+    monkeypatch.setattr("rdma_kit._meeting._of_torch", lambda: (Store(), 5, 8))
+    assert rdma_kit.meet(engine, rank=0, size=1, timeout=0.1) == {}
+    with pytest.raises(TimeoutError, match=r"\[1, 2, 3, 4, 5, 6, 7\]"):
+        rdma_kit.meet(engine, rank=0, timeout=0.1)
+    with pytest.raises(ValueError, match="5 of 2"):
+        rdma_kit.meet(engine, size=2)
+
+
 def test_missing_ranks_are_named(engine):
     with pytest.raises(TimeoutError, match=r"\[1, 2\]"):
         rdma_kit.meet(engine, Store(), 0, 3, timeout=0.1)

@@ -73,7 +73,8 @@ def _steps(
 ) -> Iterator[dict[int, Peer] | float]:
     """Gives the pauses between short steps, and at last the peers."""
     if store is None:
-        store, rank, size = _of_torch()
+        store, world_rank, world_size = _of_torch()
+        rank, size = world_rank if rank is None else rank, world_size if size is None else size
     if rank is None or size is None or not 0 <= rank < size:
         raise ValueError(f"a store needs a rank below a size, not {rank} of {size}")
     deadline: float = time.monotonic() + timeout
