@@ -103,7 +103,8 @@ impl Engine {
     fn listen(&self, address: String) -> Operation {
         let (node, options, place) = (
             self.node.clone(),
-            self.options.clone(),
+            // Dialers do not check the secret, and an answer through rdma_cm has little room.
+            self.options.clone().token([]),
             self.listener.clone(),
         );
         Operation::new(async move {

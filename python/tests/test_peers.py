@@ -53,6 +53,14 @@ def test_a_listener_takes_only_its_secret():
         assert rdma_kit.Engine(secret="ours").connect(owner.address).rails[0].is_up
 
 
+def test_the_longest_secret_works_and_a_longer_one_is_refused_at_once():
+    with rdma_kit.Engine("127.0.0.1:0", secret=b"s" * 959) as owner:
+        assert rdma_kit.Engine(secret=b"s" * 959).connect(owner.address).rails[0].is_up
+    for listen in None, "127.0.0.1:0":
+        with pytest.raises(ValueError, match="at most 959 bytes"):
+            rdma_kit.Engine(listen, secret="\u00e9" * 480)
+
+
 def test_a_peer_that_is_killed_is_a_connection_error(engine, start):
     program = "peer = rdma_kit.Engine().connect(sys.argv[1]); print(); input()"
     process = start(program, engine.address, before="import sys, rdma_kit\n")

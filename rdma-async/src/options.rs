@@ -118,7 +118,7 @@ impl Options {
 
     /// Bytes for the peer's accept hook and [`peer_token`](crate::Connection::peer_token), sent in
     /// the clear: up to 995, or 167 from a listener through rdma_cm. Raw mode has room for 29 more,
-    /// but for only 56 in a request through rdma_cm.
+    /// but for only 56 in a request through rdma_cm. For a [`Peer`](crate::Peer) the limits are 959 and 159.
     pub fn token(mut self, token: impl Into<Vec<u8>>) -> Self {
         self.token = token.into();
         self

@@ -14,6 +14,7 @@ from ._pool import Pool, exportable, host_region
 from ._waiting import finish
 
 _MAX_REGIONS: int = 4096
+_MAX_SECRET: int = 959
 _worker_exit: Any = None
 
 
@@ -40,6 +41,8 @@ class Engine:
             devices.replace(",", " ").split() if isinstance(devices, str) else devices
         )
         token: bytes = secret.encode() if isinstance(secret, str) else secret
+        if len(token) > _MAX_SECRET:
+            raise ValueError(f"a `secret` has at most {_MAX_SECRET} bytes, not {len(token)}")
         _shut_down_with_worker()
         self._native: _native.Engine = _native.Engine(
             names, tcp, token, peer_timeout, fence_timeout

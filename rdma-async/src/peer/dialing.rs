@@ -44,8 +44,8 @@ impl Node {
     /// gave, or a plain `host:port`. It returns once one rail is up, and the others follow.
     ///
     /// # Errors
-    /// Those of [`connect_with`](Self::connect_with), and invalid input for `raw` or `own_domain`. A
-    /// listener refuses the address of an earlier one.
+    /// Those of [`connect_with`](Self::connect_with), and invalid input for `raw`, `own_domain` or a
+    /// long token. A listener refuses the address of an earlier one.
     pub async fn add_peer(&self, address: impl fmt::Display, options: &Options) -> Result<Peer> {
         let options: &Options = &for_peers(options)?;
         let (target, incarnation): (Target, Option<u64>) = parse(&address.to_string())?;

@@ -41,7 +41,7 @@ impl Node {
     /// Listens for peers on `host:port`. Port 0 picks a free one.
     ///
     /// # Errors
-    /// Those of [`listen_with`](Self::listen_with), and invalid input for `raw` or `own_domain`.
+    /// Those of [`listen_with`](Self::listen_with), and invalid input for `raw`, `own_domain` or a long token.
     pub async fn listen_for_peers(
         &self,
         address: impl fmt::Display,

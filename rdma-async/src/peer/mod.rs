@@ -16,7 +16,7 @@ pub use transfer::{Transfer, TransferOptions};
 
 use crate::engine::{Engine, Session, SessionKey, SessionSettings, Wakeups};
 use crate::handoff::{self, Wait, WaiterKey};
-use crate::wire::Secret;
+use crate::wire::{MAX_PEER_TOKEN, Secret};
 use crate::{Connection, Error, Listener, Message, Node, Options, Rail, Result, SharedPool};
 
 /// Another process, with which pages of [`SharedPool`]s are moved. Clones share it.
@@ -184,6 +184,12 @@ impl<T, F: FnMut(&mut Session, &mut Wakeups, WaiterKey) -> Poll<Result<T>>> Wait
 }
 
 fn for_peers(options: &Options) -> Result<Options> {
+    if options.token.len() > MAX_PEER_TOKEN {
+        return Err(Error::invalid(format_args!(
+            "a peer's `token` has at most {MAX_PEER_TOKEN} bytes, not {}",
+            options.token.len()
+        )));
+    }
     let mut allowed: Options = options.clone();
     allowed.queue_pair.allow_tcp_by_default();
     match options.is_raw || options.has_own_domain {

@@ -15,7 +15,7 @@ pub(crate) use frame::{
 pub(crate) use hello::Hello;
 pub(crate) use job::{JobId, OTHER_JOB};
 
-pub(crate) use peering::{Answer, LaneName, Purpose, Secret};
+pub(crate) use peering::{Answer, LaneName, MAX_PEER_TOKEN, Purpose, Secret};
 pub(crate) use record::{
     MAX_MESSAGE, MAX_POOLS, MAX_RAILS, MAX_TAG, MAX_TRANSFERS, Outcome, Record, RecordStream,
     RegionKey,

@@ -4,6 +4,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 const MAGIC: &[u8] = b"RPEER1";
+/// The longest token of a program that fits in a handshake behind any [`Purpose`].
+pub(crate) const MAX_PEER_TOKEN: usize = 959;
 
 /// Names a session, and is known only to its two sides.
 pub(crate) type Secret = [u8; 16];

@@ -6,7 +6,7 @@ use super::*;
 use crate::net::rig::{Executor, eventually, free_address, on_each_runtime, on_one_runtime};
 use crate::support::peer::{self as process, announce};
 use crate::support::programs::output_of;
-use crate::support::{MIB, assert_mentions, namespace};
+use crate::support::{MIB, assert_mentions, iwarp, namespace};
 
 roles!(TESTS:
     peers_are_added_and_removed_while_others_carry_on,
@@ -14,6 +14,7 @@ roles!(TESTS:
     a_peer_that_exits_is_lost_at_once_and_its_successor_is_added,
     an_address_is_short_text_and_names_one_listener,
     the_hook_sees_each_peer_once_with_its_own_token,
+    the_longest_tokens_arrive_and_longer_ones_are_refused_at_once,
     peers_and_plain_connections_refuse_each_other,
     peers_outlive_their_listener,
     dropped_pools_leave_no_lanes_behind,
@@ -201,6 +202,26 @@ fn the_hook_sees_each_peer_once_with_its_own_token() {
         );
         assert_go_on(&dialed, &accepted).await;
         assert_eq!(*seen.lock().unwrap(), [&b"foe"[..], b"friend"]);
+    });
+}
+
+fn the_longest_tokens_arrive_and_longer_ones_are_refused_at_once() {
+    on_one_runtime(async || {
+        let node = Node::new().unwrap();
+        let answer = vec![1; if iwarp::is_used() { 159 } else { 959 }];
+        let answering = options().token(&answer[..]);
+        let listener = node.listen_for_peers(loopback(), &answering).await.unwrap();
+        let longest = options().token([2; 959]);
+        let dialed = node.add_peer(listener.address(), &longest).await.unwrap();
+        let accepted = listener.accept().await.unwrap();
+        assert!(dialed.token() == answer && accepted.token() == [2; 959]);
+        assert_go_on(&dialed, &accepted).await;
+
+        let longer = options().token([2; 960]);
+        let refused = node.add_peer(listener.address(), &longer).await;
+        assert_mentions(refused.unwrap_err(), "at most 959 bytes");
+        let refused = node.listen_for_peers(loopback(), &longer).await;
+        assert_mentions(refused.unwrap_err(), "at most 959 bytes");
     });
 }
 
