@@ -65,6 +65,15 @@ impl Memory {
         }
     }
 
+    /// A `match` in the caller would keep this on the stack, to look for what is left to drop.
+    #[inline(always)]
+    pub(crate) fn try_into_buffer(self) -> Result<Buffer, Self> {
+        match self {
+            Self::Buffer(buffer) => Ok(buffer),
+            other => Err(other),
+        }
+    }
+
     /// The bytes that a send or a grant of it covers.
     pub fn len(&self) -> usize {
         match self {

@@ -73,9 +73,9 @@ impl ReceiveQueue {
 
     #[inline(always)]
     pub(super) fn post(&mut self, memory: Memory, tag: u64) -> Result<(), Refused<Option<Memory>>> {
-        let buffer: Buffer = match memory {
-            Memory::Buffer(buffer) => buffer,
-            other => return self.post_any(other, tag),
+        let buffer: Buffer = match memory.try_into_buffer() {
+            Ok(buffer) => buffer,
+            Err(other) => return self.post_any(other, tag),
         };
         match self.target {
             ReceiveTarget::Own(_) => self.post_buffer(buffer, tag),
@@ -86,8 +86,11 @@ impl ReceiveQueue {
     #[inline(always)]
     fn post_buffer(&mut self, buffer: Buffer, tag: u64) -> Result<(), Refused<Option<Memory>>> {
         // Before the load of `room`, which makes the compiler forget what the target is.
-        let is_own = matches!(self.target, ReceiveTarget::Own(_));
-        let has_room = if is_own {
+        let own: Option<NonNull<sys::ibv_qp>> = match self.target {
+            ReceiveTarget::Own(queue_pair) => Some(queue_pair),
+            ReceiveTarget::Shared { .. } => None,
+        };
+        let has_room = if own.is_some() {
             self.slots.ring.room()
         } else {
             self.room()
@@ -95,7 +98,7 @@ impl ReceiveQueue {
         match buffer.pinned_room(&self.domain).filter(|_| has_room) {
             // SAFETY: there is room, and the range is the buffer's own.
             Some(mut range) => unsafe {
-                self.post_described(buffer.into(), (&mut range, 1), tag, is_own)
+                self.post_described(buffer.into(), (&mut range, 1), tag, own)
             },
             None => self.post_any(buffer.into(), tag),
         }
@@ -154,22 +157,22 @@ impl ReceiveQueue {
         };
         let list = self.ranges.as_mut_ptr();
         // SAFETY: there is room, and `describe` wrote the ranges.
-        unsafe { self.post_described(memory, (list, ranges), tag, false) }
+        unsafe { self.post_described(memory, (list, ranges), tag, None) }
     }
 
     /// # Safety
     /// There must be room, and `list` must point to `ranges` writable ranges within `memory`.
-    /// `is_own` may be set only if the target is a queue pair's own queue.
+    /// `own` may only be the target's queue pair, which spares looking at the target again.
     #[inline(always)]
     unsafe fn post_described(
         &mut self,
         memory: Memory,
         (list, ranges): (*mut sys::ibv_sge, usize),
         tag: u64,
-        is_own: bool,
+        own: Option<NonNull<sys::ibv_qp>>,
     ) -> Result<(), Refused<Option<Memory>>> {
         let receive_id = match &mut self.target {
-            _ if is_own => None,
+            _ if own.is_some() => None,
             ReceiveTarget::Own(_) => None,
             ReceiveTarget::Shared {
                 free_ids, spare_id, ..
@@ -196,8 +199,13 @@ impl ReceiveQueue {
             sg_list: list,
         };
         let mut refused = ptr::null_mut();
-        // SAFETY: the memory is in the ring until it completes.
-        let code = unsafe { self.post_list(&mut request, &mut refused) };
+        // SAFETY: the target is live, and the memory is in the ring until it completes.
+        let code = unsafe {
+            match own {
+                Some(own) => sys::ibv_post_recv(own.as_ptr(), &mut request, &mut refused),
+                None => self.post_list(&mut request, &mut refused),
+            }
+        };
         if code == 0 {
             Ok(())
         } else {
