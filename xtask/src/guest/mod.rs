@@ -91,10 +91,10 @@ pub fn run_beside(
     if let Some(status) = other.exit_status() {
         bail!("the second guest's command ended early, with status {status}");
     }
-    if !matches!(status, Ok(0)) {
-        let console = other.console();
-        writeln!(stderr, "the second guest's console ends with:\n{console}")?;
-    }
+    // Always, because a test runner's status is 0 even if its tests have lost the second guest.
+    let (console, log): (String, String) = (other.console(), other.qemu_log());
+    writeln!(stderr, "the second guest's console ends with:\n{console}")?;
+    writeln!(stderr, "its QEMU's log ends with:\n{log}")?;
     status
 }
 
