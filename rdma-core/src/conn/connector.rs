@@ -407,8 +407,10 @@ impl Connector {
         };
         self.watcher.remove(attempt);
         let is_last = now() >= self.deadline;
-        if attempt.awaits_answer() && !(is_last && self.failure.as_ref().is_some_and(is_unresolved))
-        {
+        // Through rdma_cm a request goes out whether or not anyone listens.
+        let says_more =
+            |earlier: &Error| is_unresolved(earlier) || self.dial.handshake != Handshake::Tcp;
+        if attempt.awaits_answer() && !(is_last && self.failure.as_ref().is_some_and(says_more)) {
             self.failure = Some(Error::TimedOut("the peer to answer the handshake"));
         } else if !is_last || self.failure.is_none() {
             // One that the deadline has cut short says less than the failure before it.
@@ -431,6 +433,10 @@ impl Connector {
                 return Ok(());
             }
             Failure::Moved(gid) => return Err(self.move_to(address, gid)),
+            // rdma_cm watches the deadline too, and may be the first to cut an attempt short.
+            Failure::Unreachable(error) if now() >= self.deadline && is_time_out(&error) => {
+                self.failure.take().unwrap_or(error)
+            }
             Failure::Unreachable(error) => error,
             Failure::Final(error) if is_unresolved(&error) => error,
             Failure::WrongProtocol(error) if !self.untried.is_empty() => error,
@@ -507,6 +513,14 @@ fn is_unresolved(error: &Error) -> bool {
     matches!(error, Error::Rejected { reason, .. } if reason.starts_with(UNRESOLVED))
 }
 
+fn is_time_out(error: &Error) -> bool {
+    matches!(error, Error::TimedOut(_))
+        || matches!(error, Error::Io { cause, .. } if cause.kind() == io::ErrorKind::TimedOut)
+}
+
 fn is_malformed(error: &Error) -> bool {
     matches!(error, Error::Io { cause, .. } if cause.kind() == io::ErrorKind::InvalidInput)
 }
+
+#[cfg(test)]
+mod tests;
