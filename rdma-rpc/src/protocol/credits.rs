@@ -26,6 +26,8 @@ pub(super) struct Credits {
     widest: u16,
     /// Messages with frames since the window last had a chance to change.
     used: u16,
+    /// Whether no frame has come since this side fell idle.
+    is_idle: bool,
 }
 
 impl Credits {
@@ -38,6 +40,7 @@ impl Credits {
             window: IDLE_CREDITS,
             widest,
             used: 0,
+            is_idle: false,
         }
     }
 
@@ -56,7 +59,12 @@ impl Credits {
             return Err(Violation("it gave more credits than it has buffers"));
         }
         self.available += returned;
-        self.used = self.used.saturating_add(has_frames.into());
+        if has_frames {
+            (self.used, self.is_idle) = (self.used.saturating_add(1), false);
+        } else if self.is_idle {
+            // Our next heartbeat is too late: an update may return the credits before every one.
+            self.withhold();
+        }
         Ok(())
     }
 
@@ -88,8 +96,10 @@ impl Credits {
         (surplus > 0).then_some(surplus)
     }
 
-    /// Keeps back the credits that an idle peer has spent on heartbeats.
+    /// Keeps back the credits that an idle peer spends on heartbeats, until it sends a frame.
+    #[cold]
     pub(super) fn withhold(&mut self) {
+        self.is_idle = true;
         let surplus = self.owed.min(self.window - IDLE_CREDITS);
         self.owed -= surplus;
         self.window -= surplus;

@@ -2,6 +2,7 @@
 
 mod bytes;
 mod device;
+mod idle;
 mod peer;
 mod queued;
 mod simulation;
