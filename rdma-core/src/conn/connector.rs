@@ -406,22 +406,31 @@ impl Connector {
             return Ok(());
         };
         self.watcher.remove(attempt);
-        let is_last = now() >= self.deadline;
-        // Through rdma_cm a request goes out whether or not anyone listens.
-        let says_more =
-            |earlier: &Error| is_unresolved(earlier) || self.dial.handshake != Handshake::Tcp;
-        if attempt.awaits_answer() && !(is_last && self.failure.as_ref().is_some_and(says_more)) {
-            self.failure = Some(Error::TimedOut("the peer to answer the handshake"));
-        } else if !is_last || self.failure.is_none() {
-            // One that the deadline has cut short says less than the failure before it.
-            let cause = io::ErrorKind::TimedOut;
-            self.failure = Some(Error::io(format!("connect to {address}"), cause));
-        }
-        if is_last {
+        self.note_silence(*address, attempt.awaits_answer());
+        if now() >= self.deadline {
             self.untried.clear();
         }
         self.timeouts += 1;
         self.dial_next()
+    }
+
+    fn note_silence(&mut self, address: SocketAddr, has_asked: bool) {
+        if !has_asked {
+            let cause: io::ErrorKind = io::ErrorKind::TimedOut;
+            return self.note_time_out(Error::io(format!("connect to {address}"), cause));
+        }
+        // Over TCP it is news that someone listens. Through rdma_cm a request goes out regardless.
+        if self.dial.handshake == Handshake::Tcp {
+            self.failure.take_if(|earlier| !is_unresolved(earlier));
+        }
+        self.note_time_out(Error::TimedOut("the peer to answer the handshake"));
+    }
+
+    /// An attempt that the deadline has cut short says less than the failure before it.
+    fn note_time_out(&mut self, error: Error) {
+        if now() < self.deadline || self.failure.is_none() {
+            self.failure = Some(error);
+        }
     }
 
     /// Gives the error if nothing more is to be tried.
@@ -434,8 +443,9 @@ impl Connector {
             }
             Failure::Moved(gid) => return Err(self.move_to(address, gid)),
             // rdma_cm watches the deadline too, and may be the first to cut an attempt short.
-            Failure::Unreachable(error) if now() >= self.deadline && is_time_out(&error) => {
-                self.failure.take().unwrap_or(error)
+            Failure::Unreachable(error) if is_time_out(&error) => {
+                self.note_time_out(error);
+                return Ok(());
             }
             Failure::Unreachable(error) => error,
             Failure::Final(error) if is_unresolved(&error) => error,

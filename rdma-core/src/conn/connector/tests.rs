@@ -3,8 +3,8 @@ use std::net::TcpListener;
 
 use super::*;
 
-/// What a dial reports after these failures of its attempts.
-fn verdict(timeout: Duration, failures: impl IntoIterator<Item = Error>) -> String {
+/// A dial whose attempts have had these failures.
+fn after(timeout: Duration, failures: impl IntoIterator<Item = Error>) -> Connector {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     let dial = Dial {
@@ -22,7 +22,11 @@ fn verdict(timeout: Duration, failures: impl IntoIterator<Item = Error>) -> Stri
     for error in failures {
         (connector.note(address, Failure::Unreachable(error))).unwrap();
     }
-    connector.take_failure().to_string()
+    connector
+}
+
+fn verdict(timeout: Duration, failures: impl IntoIterator<Item = Error>) -> String {
+    after(timeout, failures).take_failure().to_string()
 }
 
 #[test]
@@ -38,4 +42,23 @@ fn an_attempt_that_the_deadline_cuts_short_hides_no_earlier_failure() {
     }
     let news = verdict(over, [of(ConnectionRefused), of(HostUnreachable)]);
     assert_eq!(news, of(HostUnreachable).to_string());
+}
+
+#[test]
+fn a_request_unanswered_at_the_deadline_is_news_only_where_it_shows_a_listener() {
+    let refused = || Error::io("connect", ConnectionRefused);
+    let silence = |handshake, timeout, has_asked| {
+        let mut connector = after(timeout, [refused()]);
+        connector.dial.handshake = handshake;
+        connector.note_silence(([127, 0, 0, 1], 1).into(), has_asked);
+        connector.take_failure().to_string()
+    };
+    let (refusal, unanswered) = (refused().to_string(), "the peer to answer the handshake");
+    assert!(silence(Handshake::Tcp, Duration::ZERO, true).contains(unanswered));
+    assert_eq!(silence(Handshake::Tcp, Duration::ZERO, false), refusal);
+    #[cfg(feature = "cm")]
+    {
+        assert_eq!(silence(Handshake::Cm, Duration::ZERO, true), refusal);
+        assert!(silence(Handshake::Cm, Duration::from_secs(3600), true).contains(unanswered));
+    }
 }
