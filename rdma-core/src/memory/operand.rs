@@ -59,10 +59,7 @@ impl Memory {
     /// The buffer, if it is one.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
-        match self {
-            Self::Buffer(buffer) => Some(buffer),
-            _ => None,
-        }
+        self.try_into_buffer().ok()
     }
 
     /// A `match` in the caller would keep this on the stack, to look for what is left to drop.
