@@ -157,11 +157,8 @@ fn a_busy_session_gets_more_receives_and_gives_them_back_when_idle() {
     let local = Local::new(server().peer_timeout(Duration::from_secs(2)), client());
     let buffers = || [&local.server, &local.client].map(|side| side.statistics().receive_buffers);
     assert_eq!(buffers(), [3, 3]);
-    let after_each_call = (0..100).map(|_| {
-        local.assert_echoes();
-        buffers()
-    });
-    assert_eq!(after_each_call.max(), Some([16, 16]));
+    (0..100).for_each(|_| local.assert_echoes());
+    assert_eq!(buffers(), [16, 16]);
     local.run_until(|| buffers() == [3, 3]);
     local.assert_echoes();
 }
@@ -171,13 +168,12 @@ fn idle_sessions_to_one_peer_share_their_heartbeats_and_all_give_their_receives_
     let [server, client] = [server(), client()].map(|side| side.peer_timeout(timeout));
     let (server, client) = (server.listen(loopback()).unwrap(), client.build().unwrap());
     let (both, sessions) = ([&server, &client], connect_all(&server, &client, 20));
-    let buffers = || both.map(|side| side.statistics().receive_buffers);
-    // On a busy machine they may fall idle between calls, so the peak need not be at the end.
-    let after_each_call = sessions.iter().cycle().take(200).map(|session| {
+    // One after another, so that the last is still busy at the end, however slow the machine is.
+    for session in sessions.iter().flat_map(|session| [session; 10]) {
         run(&both, session.call(ECHO, ())).unwrap();
-        buffers()[0]
-    });
-    assert!(after_each_call.max() > Some(60));
+    }
+    let buffers = || both.map(|side| side.statistics().receive_buffers);
+    assert!(buffers()[0] > 60);
     run_until(&both, || buffers() == [60, 60]);
 
     let (sent, start) = (|| client.statistics().messages_sent, Instant::now());
