@@ -27,6 +27,8 @@ roles!(TESTS:
 roles!(PEERS: writes_what_is_expected);
 
 const BYTES: usize = MIB;
+/// A cancel may lose to its transfer. So many of [`small_pages`] outlast any stall of the test's thread.
+const QUEUED: usize = 1000;
 
 struct Rig {
     mover: Peer,
@@ -34,6 +36,8 @@ struct Rig {
     /// The one that receives the bytes.
     target: SharedPool,
     list: PageList,
+    /// Fills the same target with [`small_pages`].
+    slow: PageList,
 }
 
 /// Its lane is open, and its target is zeroed.
@@ -43,10 +47,12 @@ async fn rig((mover, owner): (Peer, Peer), is_read: bool) -> Rig {
         filled(mover.node(), 1, BYTES, Rights::empty()),
     );
     let remote = share(&owner, &theirs, &mover).await;
-    let (list, target) = match is_read {
-        true => (remote.prepare_read(&ours, whole(BYTES)).unwrap(), ours),
-        false => (remote.prepare_write(&ours, whole(BYTES)).unwrap(), theirs),
-    };
+    let [list, slow] =
+        [whole(BYTES).into(), Vec::from_iter(small_pages())].map(|pages| match is_read {
+            true => remote.prepare_read(&ours, pages).unwrap(),
+            false => remote.prepare_write(&ours, pages).unwrap(),
+        });
+    let target = if is_read { ours } else { theirs };
     complete(&list).await;
     wipe(&target);
     Rig {
@@ -54,7 +60,16 @@ async fn rig((mover, owner): (Peer, Peer), is_read: bool) -> Rig {
         owner,
         target,
         list,
+        slow,
     }
+}
+
+/// In reverse order, so that none are merged and each takes a request.
+fn small_pages() -> impl Iterator<Item = Page> {
+    const LENGTH: usize = 256;
+    (0..BYTES)
+        .step_by(LENGTH)
+        .map(|at| Page::new(BYTES - LENGTH - at, at as u64, LENGTH))
 }
 
 fn wipe(pool: &SharedPool) {
@@ -82,7 +97,7 @@ fn either_side_cancels_a_read_or_a_write_midway() {
                 is_read,
             )
             .await;
-            let queued = Vec::from_iter((0..8).map(|_| rig.list.start().unwrap()));
+            let queued = Vec::from_iter((0..QUEUED).map(|_| rig.slow.start().unwrap()));
             let canceller = if by_mover { &rig.mover } else { &rig.owner };
             let cancels = queued
                 .iter()
@@ -93,8 +108,9 @@ fn either_side_cancels_a_read_or_a_write_midway() {
                 futures_util::future::join_all(queued.iter().map(Transfer::wait)).await;
             }
             wipe(&rig.target);
-            assert!(matches!(queued[7].wait().await, Err(Error::Cancelled)));
-            assert!(queued[7].moved() < BYTES as u64);
+            let last = &queued[QUEUED - 1];
+            assert!(matches!(last.wait().await, Err(Error::Cancelled)));
+            assert!(last.moved() < BYTES as u64);
             assert_go_on(&rig.mover, &rig.owner).await;
             assert!(is_wiped(&rig.target));
         }
@@ -250,7 +266,7 @@ fn writes_what_is_expected() {
             .pool("target")
             .await
             .unwrap()
-            .prepare_write(&source, whole(BYTES))
+            .prepare_write(&source, small_pages())
             .unwrap();
         while let Ok(Some(message)) = peer.receive().await {
             let ids = message
@@ -277,7 +293,7 @@ fn a_frozen_process_lands_nothing_when_it_wakes() {
         let target = zeroed(&node, BYTES, Rights::WRITE);
         peer.share(&target, "target").unwrap();
         for _ in 0..3 {
-            let expected = Vec::from_iter((0..200).map(|_| peer.expect(NEVER).unwrap()));
+            let expected = Vec::from_iter((0..QUEUED).map(|_| peer.expect(NEVER).unwrap()));
             peer.send(&Vec::from_iter(
                 expected.iter().flat_map(|it| it.id().to_le_bytes()),
             ))
@@ -288,7 +304,8 @@ fn a_frozen_process_lands_nothing_when_it_wakes() {
             futures_util::future::try_join_all(expected.iter().map(Transfer::cancel))
                 .await
                 .unwrap();
-            assert!(matches!(expected[199].wait().await, Err(Error::Cancelled)));
+            let last = &expected[QUEUED - 1];
+            assert!(matches!(last.wait().await, Err(Error::Cancelled)));
             wipe(&target);
             writer.thaw();
             assert_eq!(&peer.receive().await.unwrap().unwrap()[..], b"done");
