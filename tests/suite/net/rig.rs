@@ -1,5 +1,6 @@
 //! Runs a test on each runtime, and connects pairs.
 
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
@@ -178,10 +179,12 @@ pub fn in_use(node: &Node) -> usize {
     node.allocator().statistics().in_use
 }
 
-/// An address of this host on which nothing listens.
-pub fn free_address() -> std::net::SocketAddr {
-    std::net::TcpListener::bind(loopback())
-        .unwrap()
-        .local_addr()
-        .unwrap()
+/// An address of this host on which nothing listens, and which no other test is given for a minute.
+pub fn free_address() -> SocketAddr {
+    let listener = TcpListener::bind(loopback()).unwrap();
+    let address = listener.local_addr().unwrap();
+    // The side that closes first stays in TIME_WAIT. Then only a listener that names the port gets it.
+    let _client = TcpStream::connect(address).unwrap();
+    drop(listener.accept().unwrap());
+    address
 }

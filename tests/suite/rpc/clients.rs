@@ -13,6 +13,7 @@ use rdma_kit::{Block, Buffer, Home, registered_bytes, sys};
 use tower_service::Service;
 
 use super::{ECHO, HANG, Local, MAKE, client, poll_once, run, server};
+use crate::net::rig::free_address;
 use crate::support::peer::Peer;
 use crate::support::{PATIENCE, assert_mentions, domain, loopback, pattern, threads_named};
 
@@ -68,9 +69,7 @@ fn tasks_on_many_threads_share_one_client_and_its_thread_ends_with_it() {
 }
 
 fn a_client_that_cannot_connect_or_is_given_up_leaves_no_thread() {
-    let address = rdma_kit::Listener::bind(loopback())
-        .unwrap()
-        .local_address();
+    let address = free_address();
     let connect = |timeout| {
         Client::connect_with(client, move |endpoint| {
             endpoint.connect(address).timeout(timeout)

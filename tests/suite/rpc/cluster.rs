@@ -1,6 +1,6 @@
 //! Names, proxies, restarts and limits, as a real cluster has them.
 
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use rdma_kit::rpc::{CallError, Cause, Client, Endpoint, Session};
 
 use super::{ECHO, Local, client, poll_once, remote, run, run_until, server};
+use crate::net::rig::free_address;
 use crate::support::relay::Relay;
 use crate::support::{assert_mentions, loopback, namespace, pattern};
 
@@ -107,7 +108,7 @@ fn a_client_gives_up_on_a_resolver_that_hangs() {
 }
 
 fn a_session_waits_for_the_server_behind_a_proxy_and_is_not_cut_as_idle() {
-    let backend = TcpListener::bind(loopback()).unwrap().local_addr().unwrap();
+    let backend = free_address();
     let relay = Relay::new(loopback(), backend, Duration::from_secs(3));
     let client = client().build().unwrap();
     let mut connecting = client.connect(relay.address);

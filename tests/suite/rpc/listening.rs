@@ -12,6 +12,7 @@ use rdma_kit::rpc::{CallError, Cause, Listener, Method, Payload, Refusal};
 use rdma_kit::{Error, registered_bytes};
 
 use super::{ECHO, HANG, client, poll_once, run, run_until, server};
+use crate::net::rig::free_address;
 use crate::support::{assert_mentions, loopback};
 
 const WHO: Method = Method::new("who");
@@ -147,7 +148,7 @@ fn two_endpoints_that_dial_each_other_at_once_get_matched_pairs_and_no_orphans()
 }
 
 fn connecting_waits_for_a_server_that_starts_late() {
-    let address = Listener::bind(loopback()).unwrap().local_address();
+    let address = free_address();
     let client = client().build().unwrap();
     let mut early = client.connect(address);
     assert!(poll_once(&mut early).is_pending());

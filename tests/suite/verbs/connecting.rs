@@ -9,6 +9,7 @@ use rdma_kit::{
 };
 
 use super::Side;
+use crate::net::rig::free_address;
 use crate::support::harness::skip;
 use crate::support::peer::{Peer, announce};
 use crate::support::{PATIENCE, assert_mentions, loopback, pattern};
@@ -114,7 +115,7 @@ fn silent_and_http_clients_delay_nobody() {
 }
 
 fn a_retrying_dialer_waits_for_a_late_listener_and_reports_an_absent_one() {
-    let address = Listener::bind(loopback()).unwrap().local_address();
+    let address = free_address();
     let dial = move |timeout| {
         let dialer = Dialer::new(address, b"", timeout).unwrap().retrying();
         dialer.connect(&mut Side::new(&QueuePair::builder()).queue_pair)
