@@ -13,7 +13,9 @@ use crate::wire::Frame;
 
 /// How long an earlier message that could go is waited for, while its future is not polled. Only
 /// the future can send it, and the program may poll that only after what waits here has ended.
-const HEAD_START: Duration = Duration::from_millis(100);
+pub(super) const HEAD_START: Duration = Duration::from_millis(100);
+/// A close fails the message that it passes, so it also outlasts the delays of an overloaded runtime.
+const LONGEST_HEAD_START: Duration = Duration::from_secs(1);
 
 /// The writes and atomics that had started at some moment.
 #[derive(Clone, Copy)]
@@ -52,21 +54,32 @@ impl Channel {
 
     /// Whether the first waiting message started before the job with this number, and is to go
     /// first. Otherwise notices, which need no future to send them, could take all of the window.
-    pub(super) fn gives_way_to_message(&mut self, job: u64, wakeups: &mut Wakeups) -> bool {
+    pub(super) fn gives_way_to_message(
+        &mut self,
+        job: u64,
+        head_start: Duration,
+        wakeups: &mut Wakeups,
+    ) -> bool {
         let outbox = &mut self.outbox;
         let Some(first) = outbox.senders.front().filter(|first| first.last_job < job) else {
             return false;
         };
         let now = conn::now();
-        let end = match outbox.head_start {
-            Some((waiter, end)) if waiter == first.waiter => end,
-            _ => now + HEAD_START,
+        let since = match outbox.head_start {
+            Some((waiter, since)) if waiter == first.waiter => since,
+            _ => now,
         };
-        outbox.head_start = Some((first.waiter, end));
+        outbox.head_start = Some((first.waiter, since));
+        let end = since + head_start;
         if now < end {
             wakeups.schedule(&mut self.pipe, end);
         }
         now < end
+    }
+
+    /// It leaves most of the time that a close has to the delivery.
+    pub(super) fn head_start_at_close(&self) -> Duration {
+        (self.hello.peer_timeout / 4).clamp(HEAD_START, LONGEST_HEAD_START)
     }
 
     /// Tells the peer, once and behind the writes that have started.

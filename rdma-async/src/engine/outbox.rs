@@ -33,7 +33,7 @@ pub(super) struct Sender {
 pub(super) struct Outbox {
     /// Only the first may send.
     pub(super) senders: VecDeque<Sender>,
-    /// The sender that later work gives way to, and until when.
+    /// The sender that later work gives way to, and since when.
     pub(super) head_start: Option<(WaiterKey, Instant)>,
     /// The last barrier that this side has reached.
     pub(super) barrier: u64,
@@ -125,7 +125,8 @@ impl Channel {
             && self.jobs.is_idle()
             && !self.is_sending_part()
             && self.earlier_writes(wakeups).is_none()
-            && !(has_messages && self.gives_way_to_message(u64::MAX, wakeups))
+            && !(has_messages
+                && self.gives_way_to_message(u64::MAX, self.head_start_at_close(), wakeups))
         {
             let bye = Some(Frame::Bye.encode());
             self.outbox.has_said_bye = self.flow.is_none()

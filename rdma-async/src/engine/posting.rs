@@ -8,6 +8,7 @@ use rdma_core::{Buffer, DeviceBuffer, Memory, Refused, RemoteRegion, Work};
 use slotmap::Key;
 
 use super::jobs::{Job, JobKey, Plan};
+use super::order::HEAD_START;
 use super::{Channel, RECHECK, Wakeups};
 use crate::itinerary::{CHUNK_PIECES, Itinerary, Piece};
 use crate::pool_memory::{Loan, Registration};
@@ -107,7 +108,7 @@ impl Channel {
         let Some(notice) = notice else {
             return Ok(is_paged || self.post_lone(key, None)?);
         };
-        if !self.can_begin_message() || self.gives_way_to_message(number, wakeups) {
+        if !self.can_begin_message() || self.gives_way_to_message(number, HEAD_START, wakeups) {
             return Ok(false);
         }
         if is_unposted && !self.has_immediates() {

@@ -238,6 +238,27 @@ fn close_delivers_a_message_that_waited_for_a_write() {
     });
 }
 
+fn close_waits_for_a_message_whose_task_is_late_but_not_for_ever() {
+    on_one_runtime(async || {
+        for is_polled in [true, false] {
+            let (client, server) = pair_with(&narrow()).await;
+            let (_offer, remote) = target(&client, &server).await;
+            let writing = start(Write::Long.fill(&client, &remote, 1));
+            let (sending, closing) = (start(client.send(b"done")), start(client.close()));
+            writing.await;
+            if is_polled {
+                pause(4 * MOMENT).await;
+                sending.await.and(closing.await).unwrap();
+                assert_eq!(&next(&server).await[..], b"done");
+            } else {
+                closing.await.unwrap();
+                assert!(matches!(sending.await, Err(Error::Closed)));
+            }
+            assert_eq!(server.receive().await.unwrap(), None);
+        }
+    });
+}
+
 fn endless_writes_starve_neither_a_message_nor_a_finish() {
     const ROUNDS: usize = 20;
     on_one_runtime(async || {
@@ -358,6 +379,7 @@ roles!(TESTS:
     a_withdrawn_or_refused_write_holds_nothing_up,
     no_message_follows_a_write_that_the_device_refused,
     close_delivers_a_message_that_waited_for_a_write,
+    close_waits_for_a_message_whose_task_is_late_but_not_for_ever,
     endless_writes_starve_neither_a_message_nor_a_finish,
     a_message_that_cannot_go_or_is_not_polled_stops_no_write,
     new_bytes_do_not_take_the_place_of_an_abandoned_stream_write,
