@@ -16,9 +16,14 @@ struct Counting;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// The test harness has the first thread, and allocates on it while a test runs.
+fn is_counted() -> bool {
+    rustix::thread::gettid() != rustix::process::getpid()
+}
+
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Relaxed);
+        ALLOCATIONS.fetch_add(is_counted().into(), Relaxed);
         unsafe { System.alloc(layout) }
     }
 
@@ -58,7 +63,7 @@ fn neither_the_program_nor_the_agent_allocates_in_the_steady_state() {
         round();
         let before = ALLOCATIONS.load(Relaxed);
         (0..100).for_each(|_| round());
-        assert!(before > 0);
+        assert!(is_counted() && before > 0);
         assert_eq!(ALLOCATIONS.load(Relaxed), before);
     });
 }
