@@ -52,8 +52,7 @@ impl Runtime {
             Self::Tokio(handle) => drop(handle.spawn(task)),
             #[cfg(feature = "async-io")]
             Self::AsyncIo => {
-                let thread = std::thread::Builder::new().name("rdma-async".into());
-                (thread.spawn(|| ::async_io::block_on(task)))
+                rdma_core::fork::spawn("rdma-async", || ::async_io::block_on(task))
                     .map_err(|cause| Error::io("start a thread", cause))?;
             }
         }

@@ -6,11 +6,14 @@
 
 #![allow(unsafe_code, reason = "runs handlers around `fork`")]
 
+use std::cell::Cell;
 use std::ffi::c_int;
+use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use once_cell::race::OnceBox;
@@ -100,8 +103,8 @@ fn install_handlers() {
     // Not a `Once`, on which a child would wait for ever if the fork interrupted it.
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.swap(true, Relaxed) {
-        // SAFETY: the handlers allocate nothing, and wait for nothing but `without_forks`.
-        unsafe { libc::pthread_atfork(Some(lock_forks), Some(unlock_forks), Some(in_child)) };
+        // SAFETY: the handlers allocate nothing, and wait only for `without_forks` and `spawn`.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(unlock_forks), Some(in_child)) };
     }
 }
 
@@ -117,14 +120,68 @@ pub(crate) fn without_forks<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
-extern "C" fn lock_forks() {
+const PAUSE: Duration = Duration::from_micros(50);
+
+fn lock_forks() {
     while FORK_LOCK.swap(true, Acquire) {
-        std::thread::sleep(Duration::from_micros(50));
+        std::thread::sleep(PAUSE);
+    }
+}
+
+extern "C" fn before_fork() {
+    lock_forks();
+    while TRANSITS.load(Acquire) > 0 {
+        std::thread::sleep(PAUSE);
     }
 }
 
 extern "C" fn unlock_forks() {
     FORK_LOCK.store(false, Release);
+}
+
+/// How many of the library's threads are starting or ending.
+static TRANSITS: AtomicU32 = AtomicU32::new(0);
+
+/// Holds forks back.
+struct Transit;
+
+impl Transit {
+    fn begin() -> Self {
+        without_forks(|| TRANSITS.fetch_add(1, Relaxed));
+        Self
+    }
+}
+
+impl Drop for Transit {
+    fn drop(&mut self) {
+        TRANSITS.fetch_sub(1, Release);
+    }
+}
+
+/// Holds forks back from its drop until the thread's destructors run, which is after `std` is done.
+struct Leaving;
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        thread_local!(static LAST: Cell<Option<Transit>> = const { Cell::new(None) });
+        LAST.set(Some(Transit::begin()));
+    }
+}
+
+/// Starts a thread of the library's. No fork happens while it starts or ends, because `std` then holds
+/// a lock, on which every thread of the child would wait for ever.
+///
+/// # Errors
+/// The system's, if it has no thread to give.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    // In this order, because dropping `work` may block if the thread is refused.
+    let both = (Transit::begin(), work);
+    std::thread::Builder::new().name(name.into()).spawn(|| {
+        let (starting, work) = { both };
+        drop(starting);
+        let _leaving = Leaving;
+        work();
+    })
 }
 
 /// A place in the list of open contexts. The list only grows, so a child can always walk it.

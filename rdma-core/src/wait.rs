@@ -35,6 +35,5 @@ pub(crate) fn is_readable(descriptor: impl AsFd) -> bool {
 
 /// For a value whose `Drop` may block. If no thread can be started, it is dropped here.
 pub(crate) fn drop_elsewhere(value: impl Send + 'static) {
-    let thread = std::thread::Builder::new().name("rdma-closing".into());
-    let _detached = thread.spawn(|| drop(value));
+    let _detached = crate::fork::spawn("rdma-closing", || drop(value));
 }

@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rdma_core::conn::{self, Acceptor, Handshake, Notifier, Request};
-use rdma_core::fork::Origin;
+use rdma_core::fork::{self, Origin};
 use rdma_core::{Error, Result};
 
 use crate::protocol::Hello;
@@ -114,9 +114,7 @@ impl Listener {
             notifier: Notifier::new()?,
         });
         let shared = roster.clone();
-        let thread = std::thread::Builder::new()
-            .name("rpc-listener".into())
-            .spawn(move || shared.serve(acceptor))
+        let thread = fork::spawn("rpc-listener", move || shared.serve(acceptor))
             .map_err(|cause| Error::io("start the listener's thread", cause))?;
         Ok(Self(Arc::new(Running {
             address,

@@ -2,8 +2,8 @@
 
 use std::io::{Read, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -12,12 +12,13 @@ use rdma_kit::{Buffer, ProtectionDomain, Status, Work};
 use crate::objects::*;
 use crate::process::{exchange, fork, require_soft0};
 use crate::support::harness::pass_with_leaks;
-use crate::support::{PATIENCE, assert_mentions};
+use crate::support::{PATIENCE, assert_mentions, loopback};
 
 roles!(TESTS:
     a_child_drops_what_it_inherited_and_starts_anew,
     inherited_objects_refuse_work_and_say_why,
     no_lock_that_another_thread_holds_stops_a_child,
+    a_child_can_start_threads_while_those_of_the_library_start_and_end,
     a_living_child_does_not_hide_that_its_parent_has_died,
 );
 
@@ -94,40 +95,68 @@ fn inherited_objects_refuse_work_and_say_why() {
     pass_with_leaks();
 }
 
-fn no_lock_that_another_thread_holds_stops_a_child() {
-    let mut objects = Some(Everything::exercised());
-    let stop = Arc::new(AtomicBool::new(false));
-    let keep_doing = |mut work: Box<dyn FnMut() + Send>| {
-        let stop = stop.clone();
+/// Repeats each of `works` on a thread during `forks`. None of these threads starts or ends meanwhile,
+/// because `std` then holds a lock that a child's threads need.
+fn beside<const N: usize>(works: [Box<dyn FnMut() + Send>; N], forks: impl FnOnce()) {
+    let (stop, running) = (
+        Arc::new(AtomicBool::new(false)),
+        Arc::new(Barrier::new(N + 1)),
+    );
+    let threads = works.map(|mut work| {
+        let (stop, running) = (stop.clone(), running.clone());
         std::thread::spawn(move || {
+            running.wait();
             while !stop.load(Relaxed) {
                 work();
             }
         })
-    };
+    });
+    running.wait();
+    forks();
+    stop.store(true, Relaxed);
+    for thread in threads {
+        thread.join().unwrap();
+    }
+}
+
+fn no_lock_that_another_thread_holds_stops_a_child() {
+    let mut objects = Some(Everything::exercised());
     let Everything(_, pools, _, connections) = objects.as_ref().unwrap();
     let (allocator, node) = (pools.allocator.clone(), connections.ends[0].node().clone());
     let mut verbs = Verbs::open();
-    let threads = [
-        keep_doing(Box::new(move || drop(allocator.try_allocate(1 << 20)))),
-        keep_doing(Box::new(move || assert_ne!(node.connections(), 0))),
-        keep_doing(Box::new(move || verbs.exercise())),
-        keep_doing(Box::new(|| drop(crate::support::domain()))),
+    let works: [Box<dyn FnMut() + Send>; _] = [
+        Box::new(move || drop(allocator.try_allocate(1 << 20))),
+        Box::new(move || assert_ne!(node.connections(), 0)),
+        Box::new(move || verbs.exercise()),
+        Box::new(|| drop(crate::support::domain())),
     ];
-    for _ in 0..40 {
-        let child = fork(|| {
-            drop(objects.take());
-            Verbs::exercised();
-            Pools::exercised();
-        });
-        child.succeeds();
-    }
-    stop.store(true, Relaxed);
-    threads
-        .into_iter()
-        .for_each(|thread| thread.join().unwrap());
+    beside(works, || {
+        for _ in 0..40 {
+            let child = fork(|| {
+                drop(objects.take());
+                Verbs::exercised();
+                Pools::exercised();
+            });
+            child.succeeds();
+        }
+    });
     objects.unwrap().exercise();
     pass_with_leaks();
+}
+
+fn a_child_can_start_threads_while_those_of_the_library_start_and_end() {
+    require_soft0();
+    let works: [fn(); _] = [
+        || drop(Side::new()),
+        || drop(rdma_kit::rpc::Listener::bind(loopback()).unwrap()),
+    ];
+    for work in works {
+        beside([Box::new(work), Box::new(work)], || {
+            for _ in 0..1000 {
+                fork(|| std::thread::spawn(|| ()).join().unwrap()).succeeds();
+            }
+        });
+    }
 }
 
 /// On `soft0` the end of a socket tells of a death, and a child has a copy of each socket.

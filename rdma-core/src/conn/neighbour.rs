@@ -59,10 +59,8 @@ impl Neighbour {
             )));
             asked.done.notify();
         };
-        (std::thread::Builder::new()
-            .name("rdma-neighbour".into())
-            .spawn(ask))
-        .map_err(|cause| Error::io("start the thread that finds a neighbour", cause))?;
+        crate::fork::spawn("rdma-neighbour", ask)
+            .map_err(|cause| Error::io("start the thread that finds a neighbour", cause))?;
         Ok(Some(search))
     }
 

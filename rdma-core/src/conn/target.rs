@@ -101,13 +101,11 @@ impl Target {
             answer: OnceBox::new(),
         });
         let (target, asked) = (self.0.clone(), lookup.clone());
-        std::thread::Builder::new()
-            .name("rdma-resolver".into())
-            .spawn(move || {
-                asked.answer.get_or_init(|| target.resolve().into());
-                asked.done.notify();
-            })
-            .map_err(|cause| Error::io("start the resolver's thread", cause))?;
+        crate::fork::spawn("rdma-resolver", move || {
+            asked.answer.get_or_init(|| target.resolve().into());
+            asked.done.notify();
+        })
+        .map_err(|cause| Error::io("start the resolver's thread", cause))?;
         *running = Arc::downgrade(&lookup);
         Ok(Some(lookup))
     }

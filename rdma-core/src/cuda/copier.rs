@@ -111,8 +111,7 @@ impl Copier {
         let (pending, task) = Pending::new(waker);
         let start = || {
             let ((sender, jobs), context) = (mpsc::channel(), self.context.clone());
-            let thread = std::thread::Builder::new().name("rdma-gpu".into());
-            thread.spawn(move || serve(&context, &jobs)).map(|_| sender)
+            crate::fork::spawn("rdma-gpu", move || serve(&context, &jobs)).map(|_| sender)
         };
         match self
             .context

@@ -21,7 +21,7 @@ use futures_channel::oneshot;
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use rdma_core::conn::Target;
-use rdma_core::fork::Origin;
+use rdma_core::fork::{self, Origin};
 use rdma_core::{Error, ProtectionDomain, Result, TransportKind};
 
 pub use balancer::Balancer;
@@ -123,10 +123,10 @@ impl Client {
     ) -> Result<Self> {
         let ((tell, made), driver) = (oneshot::channel(), Driver::get()?);
         let shared = driver.clone();
-        std::thread::Builder::new()
-            .name("rpc-client".into())
-            .spawn(move || Self::make(settings(), connect, shared, tell))
-            .map_err(|cause| Error::io("start the client's thread", cause))?;
+        fork::spawn("rpc-client", move || {
+            Self::make(settings(), connect, shared, tell)
+        })
+        .map_err(|cause| Error::io("start the client's thread", cause))?;
         let ended = |_| Err(SessionState::never_opened("the client's thread failed"));
         match made.await.unwrap_or_else(ended)? {
             Made::Plan(plan) => Self::open(driver, plan.0, plan.1).await,

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rdma_core::conn::{self, Descriptor, Reactor};
-use rdma_core::fork::PerProcess;
+use rdma_core::fork::{self, PerProcess};
 use rdma_core::{Device, Error, ProtectionDomain, Result};
 
 use crate::wakeups::lock;
@@ -77,8 +77,8 @@ impl Driver {
     pub(super) fn add(self: &Arc<Self>, key: u64, endpoint: Weak<dyn Driven>) -> Result<()> {
         let mut table = lock(&self.table);
         if !table.has_thread {
-            let (driver, thread) = (self.clone(), std::thread::Builder::new());
-            (thread.name("rpc-driver".into()).spawn(move || driver.run()))
+            let driver = self.clone();
+            fork::spawn("rpc-driver", move || driver.run())
                 .map_err(|cause| Error::io("start the driver's thread", cause))?;
             table.has_thread = true;
         }

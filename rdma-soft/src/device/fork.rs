@@ -3,14 +3,21 @@
 //! A fork waits until no context is locked, so the child finds each one whole. The child then fails
 //! every QP without a word to its peer, and closes its copies of the sockets, which would otherwise
 //! hide the parent's death.
+//!
+//! A fork also waits while a thread of ours starts or ends. `std` then holds a lock, on which every
+//! thread of the child would wait for ever.
 
 #![allow(unsafe_code, reason = "holds locks across `fork`")]
 
 use std::mem::forget;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Barrier};
+use std::thread::{self, JoinHandle};
 
-use super::OPEN;
-use crate::{host, memlock};
+use rustix::io::Errno;
+
+use super::{OPEN, open_contexts, process};
+use crate::{Result, host, memlock};
 
 /// Must be called before the first use of [`OPEN`].
 pub(super) fn install_handlers() {
@@ -20,6 +27,22 @@ pub(super) fn install_handlers() {
         // SAFETY: the C library calls the first before a fork, and one of the others after it.
         unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
     }
+}
+
+/// `work` must run until its context closes, which holds forks back too.
+pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let (_no_forks, started) = (open_contexts(), Arc::new(Barrier::new(2)));
+    let (builder, inside) = (
+        thread::Builder::new().name("rdma-soft".into()),
+        started.clone(),
+    );
+    let run = move || {
+        inside.wait();
+        work();
+    };
+    let thread = process::with_signals_blocked(|| builder.spawn(run)).map_err(|_| Errno::AGAIN)?;
+    started.wait();
+    Ok(thread)
 }
 
 extern "C" fn prepare() {

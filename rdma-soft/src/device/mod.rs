@@ -100,11 +100,7 @@ impl Device {
             self.signals.register(&poller)?;
             self.lock().join(Network::join(poller.clone())?);
             let device = self.clone();
-            let builder = thread::Builder::new().name("rdma-soft".into());
-            let spawned = process::with_signals_blocked(|| {
-                builder.spawn(move || agent::run(&device, &poller))
-            });
-            *agent = Some(spawned.map_err(|_| Errno::AGAIN)?);
+            *agent = Some(fork::spawn(move || agent::run(&device, &poller))?);
         }
         Ok(())
     }
@@ -114,13 +110,15 @@ impl Device {
         if self.check_not_inherited().is_err() {
             return;
         }
+        let threads = [&self.monitor, &self.agent]
+            .map(|place| place.lock().unwrap_or_else(PoisonError::into_inner).take());
+        let no_forks = open_contexts();
         self.signals.stop();
-        for place in [&self.monitor, &self.agent] {
-            if let Some(thread) = place.lock().unwrap_or_else(PoisonError::into_inner).take() {
-                thread.thread().unpark();
-                let _ = thread.join();
-            }
+        for thread in threads.into_iter().flatten() {
+            thread.thread().unpark();
+            let _ = thread.join();
         }
+        drop(no_forks);
         let mut engine = self.lock();
         engine.close();
         if engine.has_shrunk() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::{Device, process};
+use super::{Device, fork};
 use crate::catalog::{self, State};
 use crate::{Result, explain, require};
 
@@ -26,21 +26,20 @@ pub(super) fn start(device: &Arc<Device>) -> Result<Option<JoinHandle<()>>> {
     // The program has never seen the port up.
     engine.take_async_event();
     drop(engine);
-    let (device, builder) = (
-        device.clone(),
-        thread::Builder::new().name("rdma-soft".into()),
-    );
-    let spawned = process::with_signals_blocked(|| builder.spawn(move || follow(&device, state)));
-    spawned.map(Some).map_err(|_| Errno::AGAIN)
+    let device = device.clone();
+    fork::spawn(move || follow(&device, state)).map(Some)
 }
 
-/// Runs until the context is closed or has failed, which is for good.
+/// Runs until the context is closed. A failure is for good.
 fn follow(device: &Device, mut state: State) {
     let mut has_complained: bool = false;
     while !device.signals.is_stopped() {
         thread::park_timeout(INTERVAL);
         match device.entry.state() {
-            Ok(Some(State::Failed)) => return device.lock().fail_device(),
+            Ok(Some(State::Failed)) => {
+                device.lock().fail_device();
+                break;
+            }
             Ok(Some(new)) if new != state => {
                 state = new;
                 device.lock().set_port_up(new == State::Up);
@@ -48,5 +47,8 @@ fn follow(device: &Device, mut state: State) {
             Err(why) if !std::mem::replace(&mut has_complained, true) => explain(&why),
             _ => {}
         }
+    }
+    while !device.signals.is_stopped() {
+        thread::park();
     }
 }

@@ -13,7 +13,7 @@ use futures_channel::oneshot;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rdma_core::conn::{Lookup, Target};
-use rdma_core::fork::Origin;
+use rdma_core::fork::{self, Origin};
 use rdma_core::{Error, Result};
 
 use super::members::Members;
@@ -103,8 +103,7 @@ impl Keeper {
             started,
         };
         let flag = is_stopping.clone();
-        let thread = std::thread::Builder::new().name("rpc-balancer".into());
-        let thread = (thread.spawn(move || work.run(&flag)))
+        let thread = fork::spawn("rpc-balancer", move || work.run(&flag))
             .map_err(|cause| Error::io("start the client's thread", cause))?;
         let keeper = Self {
             thread: Some(thread),
