@@ -168,7 +168,7 @@ fn idle_sessions_to_one_peer_share_their_heartbeats_and_all_give_their_receives_
     let [server, client] = [server(), client()].map(|side| side.peer_timeout(timeout));
     let (server, client) = (server.listen(loopback()).unwrap(), client.build().unwrap());
     let (both, sessions) = ([&server, &client], connect_all(&server, &client, 20));
-    // One after another, so that the last is still busy at the end, however slow the machine is.
+    // One after another, so that only the last ten calls must be quick for a session to be busy at the end.
     for session in sessions.iter().flat_map(|session| [session; 10]) {
         run(&both, session.call(ECHO, ())).unwrap();
     }

@@ -27,7 +27,7 @@ roles!(TESTS:
 roles!(PEERS: writes_what_is_expected);
 
 const BYTES: usize = MIB;
-/// A cancel may lose to its transfer. So many of [`small_pages`] outlast any stall of the test's thread.
+/// A cancel may lose to its transfer. So many of [`small_pages`] take seconds, which outlasts a preemption.
 const QUEUED: usize = 1000;
 
 struct Rig {
