@@ -8,6 +8,7 @@ use rdma_core::conn::{Freedom, Handshake};
 use rdma_core::{Device, ProtectionDomain, QueuePairBuilder, Rights};
 use rdma_mempool::LeasePolicy;
 
+use crate::engine::SessionKey;
 use crate::pool_memory::Registration;
 use crate::wire::{Hello, JobId, RegionKey};
 use crate::{Applicant, Error, Refusal};
@@ -50,6 +51,7 @@ pub struct Options {
 /// One end of a channel between two shared pools.
 #[derive(Clone)]
 pub(crate) struct LaneEnd {
+    pub(crate) session: SessionKey,
     /// That of the pool.
     pub(crate) domain: ProtectionDomain,
     /// Whether it is the end that the other reads and writes.
@@ -251,8 +253,9 @@ impl Options {
     }
 
     /// Those of a lane. It carries no messages, and can lend nothing.
-    pub(crate) fn for_lane(&self, pool: &Registration, serves: bool) -> Self {
+    pub(crate) fn for_lane(&self, session: SessionKey, pool: &Registration, serves: bool) -> Self {
         let end: LaneEnd = LaneEnd {
+            session,
             domain: pool.domain.clone(),
             serves,
             probe: pool.probe.as_ref().map(|(_, key)| *key),

@@ -58,6 +58,8 @@ pub(crate) struct Channel {
     pub(super) parts: Option<Box<Parts>>,
     /// For a rail or a lane.
     pub(super) session: Option<SessionKey>,
+    /// For a lane, from before its handshake.
+    pub(super) lane_of: Option<SessionKey>,
     pub(super) allocator: Allocator,
     /// Raised for anything but messages and jobs.
     pub(super) news: Signal,
@@ -90,6 +92,7 @@ impl Channel {
             probes: None,
             parts: None,
             session: None,
+            lane_of: options.lane.as_ref().map(|lane| lane.session),
             runs_on: false,
             was_abandoned: false,
             allocator,

@@ -70,6 +70,9 @@ impl Engine {
             return Err(Error::Disconnected(reason.as_str().into()));
         }
         options.check()?;
+        if let Some(lane) = &options.lane {
+            self.sessions.check_alive(lane.session)?;
+        }
         // Through rdma_cm it is we who tell the peer to retry.
         let peer_retries = match (options.handshake, role) {
             (Handshake::Tcp, Role::Dialer) => None,

@@ -20,14 +20,19 @@ const LINGER: Duration = Duration::from_millis(100);
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 impl Engine {
-    /// The channel's last handle is gone. It closes in the background.
+    /// The channel's last handle is gone. It closes in the background, but a lane has nothing to deliver
+    /// and keeps a pool open, so that ends at once.
     pub(crate) fn release(&mut self, key: ChannelKey) {
-        let state = self.on(key, |channel, wakeups| {
+        let is_over: bool = self.on(key, |channel, wakeups| {
             channel.is_orphan = true;
-            channel.close(wakeups);
-            channel.state()
+            match channel.lane_of {
+                Some(_) => channel.fail("the lane is not wanted", wakeups),
+                None => channel.close(wakeups),
+            }
+            channel.lane_of.is_some()
+                || matches!(channel.state(), Some(PipeState::Connecting) | None)
         });
-        if matches!(state, Some(PipeState::Connecting) | None) {
+        if is_over {
             self.destroy(&[key]);
         }
     }

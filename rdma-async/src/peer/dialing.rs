@@ -230,7 +230,9 @@ impl Dialer {
         pool: &PoolMemory,
     ) -> Result<(Connection, Arc<Registration>)> {
         let registration: Arc<Registration> = pool.on(device)?;
-        let options: Options = self.options.for_lane(&registration, !name.is_dialers);
+        let options: Options = self
+            .options
+            .for_lane(self.key, &registration, !name.is_dialers);
         Ok((
             self.dial(Purpose::Lane(self.secret, name), options).await?,
             registration,

@@ -9,7 +9,7 @@ use rdma_core::Device;
 use rdma_core::conn::{Acceptor, Freedom};
 
 use super::{Peer, for_peers, random};
-use crate::engine::{Engine, Session};
+use crate::engine::{Engine, Session, SessionKey};
 use crate::listener::Host;
 use crate::pool_memory::{PoolMemory, Registration};
 use crate::wire::{Answer, LaneName, MAX_RAILS, Purpose, Secret};
@@ -182,8 +182,11 @@ impl Host for Reception {
                 self.for_rail(rail, device, 1)
             }
             Purpose::Lane(secret, name) => {
+                let session: SessionKey =
+                    (self.in_session(&secret, |session, _| session.key)).ok_or(UNKNOWN_SESSION)?;
                 let pool: Arc<Registration> = self.registration(&secret, name)?;
-                Ok(self.answering(self.options.for_lane(&pool, name.is_dialers), 0, None))
+                let options: Options = self.options.for_lane(session, &pool, name.is_dialers);
+                Ok(self.answering(options, 0, None))
             }
         }
     }

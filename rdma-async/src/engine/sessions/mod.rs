@@ -33,6 +33,7 @@ pub(crate) use transfers::{Gate, Order};
 use super::{ChannelKey, Engine};
 use crate::tables::Deadlines;
 use crate::wire::Secret;
+use crate::{Error, Result};
 
 const MAX_REASON: usize = 1024;
 
@@ -59,6 +60,11 @@ pub(crate) struct Link {
 impl Sessions {
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.earliest()
+    }
+
+    pub(super) fn check_alive(&self, key: SessionKey) -> Result<()> {
+        let session: Option<&Session> = self.all.get(key).and_then(Option::as_deref);
+        session.ok_or(Error::Closed)?.check_alive()
     }
 
     pub(super) fn any_is_closing(&self) -> bool {
@@ -192,14 +198,14 @@ impl Engine {
 
     /// Ends a channel of a session at once. It tells whether the device has stopped moving its bytes,
     /// for one that does not share its receives.
-    fn cut(&mut self, link: &Link, reason: &str) -> bool {
-        let channel = &mut self.channels[link.key];
+    fn cut(&mut self, key: ChannelKey, reason: &str) -> bool {
+        let channel = &mut self.channels[key];
         channel.session = None;
         channel.fail(reason, &mut self.wakeups);
         if channel.pipe.is_some() {
-            self.destroy(&[link.key]);
+            self.destroy(&[key]);
         }
-        !self.channels[link.key].runs_on
+        !self.channels[key].runs_on
     }
 
     fn attach(&mut self, link: &Link, session: SessionKey) {

@@ -183,7 +183,7 @@ impl Session {
 
     fn cut_rail(&mut self, index: usize, reason: &str, engine: &mut Engine) {
         if let Some(link) = self.rails.link(index) {
-            engine.cut(link, reason);
+            engine.cut(link.key, reason);
             self.release_rail(index, engine);
         }
     }

@@ -212,7 +212,15 @@ impl Session {
     }
 
     pub(super) fn stop_serving(&mut self, engine: &mut Engine) {
-        self.close_all_served("the peer is being removed", engine);
+        let reason: &str = "the peer is being removed";
+        self.close_all_served(reason, engine);
+        // A lane opens its pool before its handshake has ended, and the peer can draw that out.
+        let unfinished = engine.channels.iter().filter(|(_, channel)| {
+            channel.lane_of == Some(self.key) && channel.session.is_none() && channel.pipe.is_some()
+        });
+        for key in Vec::from_iter(unfinished.map(|(key, _)| key)) {
+            self.has_runaway_lane |= !engine.cut(key, reason);
+        }
         engine
             .wakeups
             .waiters
@@ -226,7 +234,7 @@ impl Session {
         reason: &str,
         engine: &mut Engine,
     ) -> bool {
-        let has_stopped: bool = engine.cut(&lane.0, reason);
+        let has_stopped: bool = engine.cut(lane.0.key, reason);
         self.has_runaway_lane |= !has_stopped;
         engine.wakeups.waiters.discard(lane);
         has_stopped

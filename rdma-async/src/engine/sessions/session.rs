@@ -46,7 +46,7 @@ pub(super) enum Ending {
 }
 
 pub(crate) struct Session {
-    pub(super) key: SessionKey,
+    pub(crate) key: SessionKey,
     pub(super) settings: SessionSettings,
     pub(super) stream: RecordStream,
     pub(super) rails: Rails,

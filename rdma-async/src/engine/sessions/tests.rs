@@ -1,4 +1,4 @@
-//! Two real peers, of which one also says what makes no sense.
+//! Two real peers, of which one also says what makes no sense, or leaves a lane half made.
 
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -11,7 +11,9 @@ use super::serving::MAX_LANES;
 use crate::itinerary::{CHUNK_BYTES, CHUNK_PIECES};
 use crate::pool_memory::imitation::LateCopier;
 use crate::wire::{Outcome, Record};
-use crate::{Node, Options, Page, PageList, Peer, SharedPool, Transfer, TransferOptions};
+use crate::{
+    Connection, Node, Options, Page, PageList, Peer, Result, SharedPool, Transfer, TransferOptions,
+};
 
 const SEEDS: u64 = 400;
 const STEPS: usize = 60;
@@ -269,5 +271,49 @@ fn lanes_that_are_closed_while_they_are_dialed_count_against_the_limit() {
             Vec::from_iter(std::iter::from_fn(next))
         });
         assert_eq!(errands.unwrap().len(), MAX_LANES);
+    });
+}
+
+/// The serving end and the other of a lane that neither session has taken yet.
+async fn loose_lane(peers: &[Peer; 2], pools: &[SharedPool; 2]) -> Result<[Connection; 2]> {
+    let nodes = peers.each_ref().map(Peer::node);
+    let [serving, other] = [0, 1].map(|side| {
+        let session = peers[side].with(|session, _| session.key).unwrap();
+        let memory = pools[side].memory_for(nodes[side]).unwrap();
+        let registration = memory.on(nodes[side].device()).unwrap();
+        (Options::new().peer_timeout(Duration::MAX)).for_lane(session, &registration, side == 0)
+    });
+    let listener = nodes[0].listen_with("127.0.0.1:0", &serving).await?;
+    let dialed = nodes[1].connect_with(listener.local_address(), &other);
+    let dialed = dialed.await?;
+    Ok([listener.accept().await?, dialed])
+}
+
+#[test]
+fn a_lane_that_no_session_takes_ends_at_once() {
+    run(async || {
+        let peers = pair(&[node(), node()]).await;
+        let pools = peers.each_ref().map(|it| pool(it.node(), Rights::READ));
+        let [serving, other] = loose_lane(&peers, &pools).await.unwrap();
+        drop(serving);
+        assert_eq!(peers[0].node().connections(), 1);
+        in_time(other.closed()).await.unwrap_err();
+    });
+}
+
+#[test]
+fn closing_ends_the_lanes_that_are_still_being_made_and_refuses_more() {
+    run(async || {
+        let peers = [pair(&[node(), node()]).await, pair(&[node(), node()]).await];
+        // The far end belongs to another session, so it is not what ends the lane.
+        let [[owner, _], [far, _]] = &peers;
+        let ends = [owner.clone(), far.clone()];
+        let pools = ends.each_ref().map(|it| pool(it.node(), Rights::READ));
+        let [_serving, other] = loose_lane(&ends, &pools).await.unwrap();
+        owner.close().await.unwrap();
+        let error = in_time(other.closed()).await.unwrap_err();
+        assert!(error.to_string().contains("being removed"), "{error}");
+        let error = loose_lane(&ends, &pools).await.unwrap_err();
+        assert!(error.to_string().contains("closed"), "{error}");
     });
 }
