@@ -47,7 +47,7 @@ pub fn locked() -> usize {
     ACCOUNTS.get().locked.load(Relaxed)
 }
 
-/// Names `holder` as the holder of whatever `action` registers on this thread.
+/// Names `holder` as the holder of whatever `action` registers on this thread. The outermost call counts.
 pub fn on_behalf_of<T>(holder: &'static str, action: impl FnOnce() -> T) -> T {
     struct Restore(Option<&'static str>);
 
@@ -57,7 +57,7 @@ pub fn on_behalf_of<T>(holder: &'static str, action: impl FnOnce() -> T) -> T {
         }
     }
 
-    let _restore = Restore(HOLDER.replace(Some(holder)));
+    let _restore = Restore(HOLDER.replace(HOLDER.get().or(Some(holder))));
     action()
 }
 

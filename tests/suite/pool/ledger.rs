@@ -91,7 +91,8 @@ fn whole_pages_count_and_a_refusal_names_those_who_held_them() {
     let (domain, page) = (domain(), rustix::param::page_size());
     let pool = Pool::new(&domain, 512 * KIB, 1).unwrap();
     let message = pool.held_by("messages").try_take().unwrap();
-    let bulk = ledger::on_behalf_of("bulk", || Buffer::allocate(&domain, 256 * KIB)).unwrap();
+    let allocate = || ledger::on_behalf_of("inner", || Buffer::allocate(&domain, 256 * KIB));
+    let bulk = ledger::on_behalf_of("bulk", allocate).unwrap();
     let mut own = Buffer::allocate(&domain, 128 * KIB).unwrap();
     own.set_len(1).unwrap();
     let grant = domain.grant(own, Rights::READ).unwrap();
