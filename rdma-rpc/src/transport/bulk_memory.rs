@@ -238,8 +238,14 @@ impl Drop for BulkMemory {
 
 /// What a piece above the smallest leaves of the limit. Every endpoint of the process must still be able
 /// to register a reserve, and to grant it.
-pub(super) fn left_by_piece(size: usize) -> usize {
+fn left_by_piece(size: usize) -> usize {
     (2 * size).max(headroom().min(COUNT.load(Ordering::Relaxed) * 4 * SMALLEST_PIECE))
+}
+
+/// Whether `bytes` more can be locked, and leave what a piece of that `size` must.
+pub(super) fn leaves_room_for_pieces(bytes: usize, size: usize) -> bool {
+    let fits = || (ledger::available() >= bytes + left_by_piece(size)).then_some(());
+    ledger::with_reclaim(|()| true, || fits().ok_or(())).is_ok()
 }
 
 /// What memory that may wait for a handler leaves of the limit, for pieces and messages.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rdma_core::conn::Pipe;
 use rdma_core::{Buffer, Memory, Refused, RemoteRegion, Result, ledger};
 
-use super::bulk_memory::{BulkMemory, Role, SMALLEST_PIECE, headroom, left_by_piece};
+use super::bulk_memory::{BulkMemory, Role, SMALLEST_PIECE, headroom, leaves_room_for_pieces};
 use super::grants::Grants;
 use super::undivided::Undivided;
 use crate::Payload;
@@ -156,15 +156,7 @@ impl Granting<'_> {
         let device = self.bulk.domain().device();
         let (region, loan) = self.bulk.in_pieces((Role::Caller, &share), |size| {
             // Its grant locks it again, which must leave room for others' smallest pieces.
-            let fits = || {
-                (ledger::available() >= size + left_by_piece(size))
-                    .then_some(())
-                    .ok_or(())
-            };
-            if !has_windows
-                && size > SMALLEST_PIECE
-                && ledger::with_reclaim(|()| true, fits).is_err()
-            {
+            if !has_windows && size > SMALLEST_PIECE && !leaves_room_for_pieces(size, size) {
                 return Err(ledger::refusal(device, size));
             }
             let (length, memory) = make(size)?;

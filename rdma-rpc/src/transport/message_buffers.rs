@@ -2,6 +2,7 @@
 //!
 //! A few spare buffers serve most sends. Beyond those, sends are held to a share, so that a burst
 //! leaves the locked memory to bulk. A frozen peer gets at most half of what the others leave of it.
+//! Buffers that only bring speed are not registered at the cost of the pieces, which calls must have.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -9,7 +10,7 @@ use std::collections::btree_map::Entry;
 use rdma_core::{Buffer, ProtectionDomain, Result};
 use rdma_mempool::Pool;
 
-use super::bulk_memory::pool_error;
+use super::bulk_memory::{leaves_room_for_pieces, pool_error};
 use super::sizing::Sizes;
 
 /// So many are kept from the receives, so that sessions can send when no more can be registered.
@@ -62,7 +63,11 @@ impl MessageBuffers {
 
     pub(super) fn reserve_for_receives(&mut self, receives: usize) {
         self.receives = receives;
-        self.reserve(receives + SENDS_IN_FLIGHT.max(self.spares + self.sends));
+        self.reserve(self.needed_with(receives));
+    }
+
+    pub(super) fn can_afford_receives(&self, receives: usize) -> bool {
+        self.can_afford(self.needed_with(receives))
     }
 
     pub(super) fn take(&self) -> Result<Buffer> {
@@ -93,20 +98,26 @@ impl MessageBuffers {
 
     #[inline(never)]
     fn take_from_pool(&mut self, tag: u64) -> Option<(Buffer, u64)> {
-        let is_spare = self.spares < MAX_SPARES;
-        let is_allowed = match self.sends_by_peer.get(&tag) {
+        let (own, may_be_spare) = (self.sends_by_peer.get(&tag), self.spares < MAX_SPARES);
+        let is_allowed: bool = match own {
             Some(own) => own + self.sends < self.send_share,
             None => self.sends < MOST_SHARES * self.send_share,
         };
-        if !is_spare && !is_allowed {
+        if !may_be_spare && !is_allowed {
             return None;
         }
-        let needed = self.receives + self.spares + self.sends + 1;
-        if needed > self.reserved {
+        let needed: usize = self.receives + self.spares + self.sends + 1;
+        let is_ample: bool = needed < self.reserved || self.can_afford(needed + 1);
+        if !is_ample && (own.is_some() || !is_allowed) {
+            return None;
+        } else if !is_ample {
+            // A frozen peer may have all the spares, so each other gets one buffer even now.
+            self.pool.reserve(needed).ok()?;
+        } else if needed > self.reserved {
             self.reserve(needed);
         }
         let buffer = self.take().ok()?;
-        if is_spare {
+        if may_be_spare && is_ample {
             self.spares += 1;
             return Some((buffer, SPARE));
         }
@@ -130,8 +141,21 @@ impl MessageBuffers {
     fn reserve(&mut self, needed: usize) {
         self.reserved = needed;
         if self.pool.registered_buffers() < needed {
-            let batch = (needed / 8).clamp(GROWTH[0], GROWTH[1]);
-            let _settles_for_less = self.pool.reserve(needed + batch);
+            let _settles_for_less = self.pool.reserve(with_batch(needed));
         }
     }
+
+    fn needed_with(&self, receives: usize) -> usize {
+        receives + SENDS_IN_FLIGHT.max(self.spares + self.sends)
+    }
+
+    fn can_afford(&self, needed: usize) -> bool {
+        let present: usize = self.pool.registered_buffers();
+        needed <= present
+            || leaves_room_for_pieces((with_batch(needed) - present) * self.pool.buffer_size(), 0)
+    }
+}
+
+fn with_batch(needed: usize) -> usize {
+    needed + (needed / 8).clamp(GROWTH[0], GROWTH[1])
 }

@@ -219,9 +219,10 @@ impl Transport {
     /// Gives the number of receives that it could add. A busy session does without the rest.
     #[cold]
     pub(crate) fn widen(&mut self, connection: &mut Connection, wanted: u16) -> u16 {
-        let extra_left = self.resources.rails[connection.rail].extra_left;
-        let count = extra_left.min(wanted.into()) as u16;
-        if self.promise(connection, count).is_err() {
+        let rail: &Rail = &self.resources.rails[connection.rail];
+        let count = rail.extra_left.min(wanted.into()) as u16;
+        let receives: usize = self.queues.buffers_after(&connection.pipe, count.into());
+        if !rail.buffers.can_afford_receives(receives) || self.promise(connection, count).is_err() {
             return 0;
         }
         self.resources.rails[connection.rail].extra_left -= u32::from(count);

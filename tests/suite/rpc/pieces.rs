@@ -82,6 +82,20 @@ fn transfers_go_on_when_the_application_has_taken_all_other_locked_memory() {
     echo();
 }
 
+fn a_burst_of_messages_leaves_the_last_locked_memory_to_pieces() {
+    limit_locked_memory(2 * MIB);
+    let local = Local::new(server(), client());
+    let take = || Buffer::allocate(local.client.domain(), 4_096).ok();
+    let mut taken = Vec::from_iter(std::iter::from_fn(take).take(600));
+    // Enough for each side's pieces and their grants, or for some more message buffers.
+    taken.truncate(taken.len() - 30);
+    let burst = (0..200).map(|seed| local.session.call(ECHO, pattern(seed, 3_000)));
+    for (reply, seed) in local.run(join_all(burst)).into_iter().zip(0..) {
+        assert!(reply.unwrap()[..] == pattern(seed, 3_000));
+    }
+    assert!(local.call(ECHO, pattern(1, 300_000)).unwrap() == pattern(1, 300_000));
+}
+
 fn a_payload_with_no_memory_for_a_single_piece_fails_alone_and_names_the_limit() {
     limit_locked_memory(2 * MIB);
     let local = Local::new(server(), client());
@@ -357,6 +371,7 @@ roles!(TESTS:
     payloads_above_the_locked_memory_limit_go_both_ways,
     bulk_of_every_size_is_pulled_to_the_start_of_a_page,
     transfers_go_on_when_the_application_has_taken_all_other_locked_memory,
+    a_burst_of_messages_leaves_the_last_locked_memory_to_pieces,
     a_payload_with_no_memory_for_a_single_piece_fails_alone_and_names_the_limit,
     a_list_of_any_memory_arrives_as_one_payload,
     registered_lists_move_both_ways_with_no_copy,
