@@ -18,7 +18,9 @@ const MEMORY: &str = "4G";
 const MAX_CPUS: usize = 4;
 /// With `-no-reboot`, an oops or a panic ends QEMU at once.
 /// With `norandmaps`, the emulator can reuse one process's translated code for the next.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet oops=panic panic=-1 mitigations=off norandmaps";
+/// QEMU 7.2's `cmpxchg16b` can leave data in EFLAGS, and the kernel's allocator then crashes.
+const KERNEL_ARGUMENTS: &str =
+    "console=ttyS0 quiet oops=panic panic=-1 mitigations=off norandmaps clearcpuid=cx16";
 const LOG_LINES: usize = 60;
 
 /// A guest's place on the network. Two are joined by the socket at one path.
