@@ -162,14 +162,19 @@ fn small_calls_allocate_nothing_on_either_side() {
 /// Without windows each grant is a registration, for which the device allocates.
 fn with_windows_large_calls_allocate_nothing_on_either_side() {
     let local = Local::new(server(), client().queue_pair(crate::verbs::with_windows()));
-    let pool = rdma_kit::mempool::Pool::new(local.client.domain(), 50_000, 1).unwrap();
-    let allocated = allocations::in_steady_state(50, || {
+    let pool = rdma_kit::mempool::Pool::new(local.client.domain(), 50_000, 4).unwrap();
+    let call = || {
         let mut large = pool.try_take().unwrap();
         large.set_len(50_000).unwrap();
-        assert_eq!(
-            local.run(local.session.call(ECHO, large)).unwrap().len(),
-            50_000
-        );
+        local.session.call(ECHO, large)
+    };
+    // Now and then a request arrives before the last reply's write has completed. So the warm-up
+    // must have calls that overlap, too.
+    for reply in local.run(join_all([(); 4].map(|()| call()))) {
+        reply.unwrap();
+    }
+    let allocated = allocations::in_steady_state(50, || {
+        assert_eq!(local.run(call()).unwrap().len(), 50_000);
     });
     assert_eq!(allocated, 0);
 }
