@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
@@ -19,8 +19,10 @@ pub(super) struct Alarm {
     token: u64,
     /// The address of the engine's completion channel.
     channel: usize,
-    /// The cause, and a descriptor that is readable. Another engine may have emptied the device's.
-    raised: OnceLock<(&'static str, Option<OwnedFd>)>,
+    /// Why the engine cannot go on with the device.
+    raised: OnceLock<&'static str>,
+    /// Readable from a failure to the next check. Another reader may have emptied the device's descriptor.
+    bell: Mutex<Option<OwnedFd>>,
 }
 
 impl Alarm {
@@ -37,6 +39,7 @@ impl Alarm {
             token,
             channel: channel.as_raw().addr(),
             raised: OnceLock::new(),
+            bell: Mutex::default(),
         });
         device.report_failures_to(Arc::downgrade(&alarm) as _);
         Ok(alarm)
@@ -51,6 +54,7 @@ impl Alarm {
         let is_on: bool = self.device.as_raw() == device.as_raw();
         if is_on {
             self.watcher.remove(device.event_descriptor());
+            self.silence();
         }
         is_on
     }
@@ -59,19 +63,16 @@ impl Alarm {
     #[cold]
     pub(super) fn check(&self) -> Result<()> {
         let read: Result<()> = self.device.read_events();
+        self.silence();
         let error: Error = match self.raised.get() {
-            Some((cause, bell)) => {
-                bell.iter().for_each(|bell| self.watcher.remove(bell));
-                Error::io(
-                    format!("go on using {}", self.device.name()),
-                    io::Error::other(*cause),
-                )
-            }
+            Some(cause) => Error::io(
+                format!("go on using {}", self.device.name()),
+                io::Error::other(*cause),
+            ),
             None => match read {
                 Ok(()) => return Ok(()),
                 Err(error) => {
-                    self.raised
-                        .get_or_init(|| ("its events cannot be read", None));
+                    self.raised.get_or_init(|| "its events cannot be read");
                     error
                 }
             },
@@ -79,21 +80,31 @@ impl Alarm {
         self.watcher.remove(self.device.event_descriptor());
         Err(error)
     }
+
+    fn silence(&self) {
+        (self.bell().take().iter()).for_each(|bell| self.watcher.remove(bell));
+    }
+
+    fn bell(&self) -> MutexGuard<'_, Option<OwnedFd>> {
+        self.bell.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl FailureListener for Alarm {
     fn note(&self, failure: Failure) {
-        let cause: &'static str = match failure {
-            Failure::Device => "it has had a fatal error, or was removed",
+        let _first_cause_stays = match failure {
+            Failure::Port => Ok(()),
+            Failure::Device => self.raised.set("it has had a fatal error, or was removed"),
             Failure::CompletionQueue { channel } if channel == self.channel => {
-                "a completion queue has failed"
+                self.raised.set("a completion queue has failed")
             }
             Failure::CompletionQueue { .. } => return,
         };
-        let (_, bell) =
-            (self.raised).get_or_init(|| (cause, eventfd(1, EventfdFlags::CLOEXEC).ok()));
-        if let Some(bell) = bell {
-            let _may_be_there = self.watcher.add_as(bell, self.token, EventFlags::IN);
+        let mut bell = self.bell();
+        if bell.is_none() {
+            let is_watched =
+                |it: &OwnedFd| self.watcher.add_as(it, self.token, EventFlags::IN).is_ok();
+            *bell = eventfd(1, EventfdFlags::CLOEXEC).ok().filter(is_watched);
         }
     }
 }

@@ -80,6 +80,8 @@ pub enum EventKind {
 #[derive(Clone, Copy)]
 pub(crate) enum Failure {
     Device,
+    /// Unlike the others, it may pass.
+    Port,
     /// With the address of its completion channel.
     CompletionQueue {
         channel: usize,
@@ -234,6 +236,7 @@ fn read_pending<'a>(
             }
             let failure: Option<Failure> = match raw.event_type {
                 sys::IBV_EVENT_DEVICE_FATAL => Some(Failure::Device),
+                sys::IBV_EVENT_PORT_ERR => Some(Failure::Port),
                 sys::IBV_EVENT_CQ_ERR => Some(Failure::CompletionQueue {
                     channel: (*raw.element.cq).channel.addr(),
                 }),

@@ -1,8 +1,8 @@
 //! Transfers over several devices, some of which are slow, far or dead.
 
-use rdma_kit::Device;
 use rdma_kit::net::{Error, PageList};
 use rdma_kit::soft::Faults;
+use rdma_kit::{Device, EventKind};
 
 use super::*;
 use crate::net::rig::{
@@ -10,7 +10,7 @@ use crate::net::rig::{
 };
 use crate::siblings::{folder_with, playing, set_state};
 use crate::support::programs::output_of;
-use crate::support::{MIB, assert_mentions};
+use crate::support::{MIB, PATIENCE, assert_mentions};
 
 roles!(TESTS:
     every_rail_takes_a_part_and_the_pool_is_registered_on_each,
@@ -18,6 +18,7 @@ roles!(TESTS:
     when_a_rail_dies_on_either_side_its_pages_go_over_the_others,
     a_rail_that_only_falls_silent_is_found_out,
     messages_arrive_once_while_rails_die,
+    a_port_that_goes_down_is_noticed_even_if_another_reads_its_event,
     a_rail_that_is_down_at_first_joins_later,
     with_no_rail_left_the_peer_is_lost,
     a_pool_keeps_to_the_rails_near_it,
@@ -234,6 +235,18 @@ fn messages_arrive_once_while_rails_die() {
             })
             .await;
         }
+    });
+}
+
+fn a_port_that_goes_down_is_noticed_even_if_another_reads_its_event() {
+    require_soft0();
+    // On one thread, the test reads the event before the node can.
+    on_one_runtime(async || {
+        let rig = rig(false, true, &options().peer_timeout(NEVER)).await;
+        let device = &rig.devices[0][1];
+        faults_of(device).set_port_up(false);
+        while device.next_event(PATIENCE).unwrap().unwrap().kind != EventKind::PortDown {}
+        eventually("the rail is down", || up(&rig.mover) == 1).await;
     });
 }
 
