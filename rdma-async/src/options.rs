@@ -8,8 +8,8 @@ use rdma_core::conn::{Freedom, Handshake};
 use rdma_core::{Device, ProtectionDomain, QueuePairBuilder, Rights};
 use rdma_mempool::LeasePolicy;
 
-use crate::engine::SessionKey;
 use crate::pool_memory::Registration;
+use crate::tables::SessionKey;
 use crate::wire::{Hello, JobId, RegionKey};
 use crate::{Applicant, Error, Refusal};
 

@@ -7,6 +7,11 @@ use std::time::Instant;
 use rdma_core::conn::has_much_room;
 use slotmap::{Key, KeyData, SlotMap};
 
+slotmap::new_key_type! {
+    /// Names a session in its engine's table.
+    pub(crate) struct SessionKey;
+}
+
 const SLOTS: u32 = 512;
 
 /// A slot map, which cannot shrink, with a tree for what a burst adds beyond it.

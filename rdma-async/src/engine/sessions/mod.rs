@@ -32,14 +32,11 @@ pub(crate) use transfers::{Gate, Order};
 
 use super::{ChannelKey, Engine};
 use crate::tables::Deadlines;
+pub(crate) use crate::tables::SessionKey;
 use crate::wire::Secret;
 use crate::{Error, Result};
 
 const MAX_REASON: usize = 1024;
-
-slotmap::new_key_type! {
-    pub(crate) struct SessionKey;
-}
 
 #[derive(Default)]
 pub(super) struct Sessions {
