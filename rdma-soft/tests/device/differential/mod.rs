@@ -35,6 +35,7 @@ fn play(seed: u64, referee: &'static Verbs) -> Result<[usize; 2], String> {
             while !worlds
                 .iter_mut()
                 .fold(true, |idle, world| idle & world.observe())
+                || worlds[0].awaits_arrival(step)
                 || !comparison.agree(&worlds[0].seen, &worlds[1].seen)
             {
                 if Instant::now() > deadline {

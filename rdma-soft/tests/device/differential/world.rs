@@ -286,8 +286,10 @@ impl World {
         }
     }
 
-    /// Updates what has been seen, and gives whether every send has completed.
+    /// Updates what has been seen, and gives whether every send had completed before. One end is
+    /// looked at first, and may not show yet what the other's send has done.
     pub fn observe(&mut self) -> bool {
+        let was_idle = self.sides.iter().all(|side| side.sends == 0);
         for (side, seen) in self.sides.iter_mut().zip(&mut self.seen) {
             seen.state = side.end.state();
             while let Some(wc) = side.end.poll() {
@@ -303,7 +305,35 @@ impl World {
             }
             seen.memory = Memory(side.end.read(0, BYTES));
         }
-        self.sides.iter().all(|side| side.sends == 0)
+        was_idle
+    }
+
+    /// Whether the step has sent an unreliable message that must arrive, and has yet to. Until then
+    /// two devices can agree only because both are late.
+    pub fn awaits_arrival(&self, Step { end, verb }: Step) -> bool {
+        let Verb::Send {
+            opcode,
+            local,
+            remote,
+            ..
+        } = verb
+        else {
+            return false;
+        };
+        let (own, peer) = (&self.seen[end], &self.seen[1 - end]);
+        if self.transport == IBV_QPT_RC || !own.sends.iter().any(|it| it.status == IBV_WC_SUCCESS) {
+            return false;
+        }
+        let is_sound = remote.key == Key::Full && remote.offset + local.length <= BYTES;
+        match opcode {
+            IBV_WR_RDMA_WRITE => {
+                is_sound
+                    && peer.memory.0[remote.offset..][..local.length]
+                        != own.memory.0[local.offset..][..local.length]
+            }
+            IBV_WR_RDMA_WRITE_WITH_IMM => is_sound && peer.receives.is_empty(),
+            _ => peer.receives.is_empty(),
+        }
     }
 
     pub fn forget(&mut self) {
