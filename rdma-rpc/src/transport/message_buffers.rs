@@ -108,10 +108,11 @@ impl MessageBuffers {
         }
         let needed: usize = self.receives + self.spares + self.sends + 1;
         let is_ample: bool = needed < self.reserved || self.can_afford(needed + 1);
-        if !is_ample && (own.is_some() || !is_allowed) {
-            return None;
-        } else if !is_ample {
+        if !is_ample {
             // A frozen peer may have all the spares, so each other gets one buffer even now.
+            if own.is_some() || !is_allowed {
+                return None;
+            }
             self.pool.reserve(needed).ok()?;
         } else if needed > self.reserved {
             self.reserve(needed);

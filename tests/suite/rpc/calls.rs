@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use rdma_kit::mempool::Pool;
 use rdma_kit::rpc::{CallError, Endpoint, HandlerError, Method};
 
 use super::{ECHO, HANG, Local, client, poll_once, remote, server};
@@ -162,19 +163,20 @@ fn small_calls_allocate_nothing_on_either_side() {
 /// Without windows each grant is a registration, for which the device allocates.
 fn with_windows_large_calls_allocate_nothing_on_either_side() {
     let local = Local::new(server(), client().queue_pair(crate::verbs::with_windows()));
-    let pool = rdma_kit::mempool::Pool::new(local.client.domain(), 50_000, 4).unwrap();
-    let call = || {
+    let [pool, warm_up] =
+        [1, 4].map(|buffers| Pool::new(local.client.domain(), 50_000, buffers).unwrap());
+    let call = |pool: &Pool| {
         let mut large = pool.try_take().unwrap();
         large.set_len(50_000).unwrap();
         local.session.call(ECHO, large)
     };
     // Now and then a request arrives before the last reply's write has completed. So the warm-up
     // must have calls that overlap, too.
-    for reply in local.run(join_all([(); 4].map(|()| call()))) {
+    for reply in local.run(join_all([(); 4].map(|()| call(&warm_up)))) {
         reply.unwrap();
     }
     let allocated = allocations::in_steady_state(50, || {
-        assert_eq!(local.run(call()).unwrap().len(), 50_000);
+        assert_eq!(local.run(call(&pool)).unwrap().len(), 50_000);
     });
     assert_eq!(allocated, 0);
 }

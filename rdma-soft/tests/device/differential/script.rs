@@ -65,6 +65,12 @@ pub struct Range {
     pub key: Key,
 }
 
+impl Range {
+    pub fn is_sound_target_of(self, local: Self) -> bool {
+        self.key == Key::Full && self.offset + local.length <= BYTES
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Verb {
     Receive(Range),
@@ -155,11 +161,8 @@ impl Step {
                 let send = send(random, world, end);
                 // An unreliable message could race with a receive that is posted after it, and which
                 // of two faults is found first is not defined.
-                let sound_target = |local: Range, remote: Range| {
-                    remote.key == Key::Full && remote.offset + local.length <= BYTES
-                };
                 let may_starve = reliable
-                    && matches!(send, Verb::Send { local, remote, .. } if sound_target(local, remote));
+                    && matches!(send, Verb::Send { local, remote, .. } if remote.is_sound_target_of(local));
                 let receive =
                     (!may_starve || !random.one_in(5)) && world.posted_receives(1 - end) == 0;
                 let receive = receive.then(|| on(1 - end, Verb::Receive(whole)));

@@ -324,7 +324,7 @@ impl World {
         if self.transport == IBV_QPT_RC || !own.sends.iter().any(|it| it.status == IBV_WC_SUCCESS) {
             return false;
         }
-        let is_sound = remote.key == Key::Full && remote.offset + local.length <= BYTES;
+        let is_sound = remote.is_sound_target_of(local);
         match opcode {
             IBV_WR_RDMA_WRITE => {
                 is_sound
